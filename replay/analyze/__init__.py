@@ -1,0 +1,1 @@
+"""Metrics, warnings, statistics and diffs, as plain data."""

@@ -1,0 +1,15 @@
+"""Results go to stdout; progress, notes and errors go to stderr."""
+
+import json
+import sys
+from typing import Any
+
+from replay.printable import printable
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))

@@ -1,0 +1,49 @@
+"""The `replay` command: gathers the subcommands, and turns failures into messages and exit codes."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from replay import __version__
+from replay.cli import compile, demo, report, run, sim, study
+from replay.cli.console import say
+from replay.errors import ReplayError
+
+app = typer.Typer(
+    name="replay",
+    help="Compile an LLM workload into one exact trace, replay it on any OpenAI-compatible server, diff the results.",
+    epilog="Try it offline: replay demo",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they print local variables, which may hold keys
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+for module in (demo, compile, run, report, study, sim):
+    app.add_typer(module.app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"replay {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # Set before the libraries load. OpenBLAS would start a thread a core, and Arrow's own allocator keeps freed memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    try:
+        app(prog_name="replay")
+    except ReplayError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_code)

@@ -1,0 +1,1 @@
+"""Sources, lengths, text, arrivals and recipes, compiled into a trace."""

@@ -1,0 +1,1 @@
+"""Many runs of one trace: sweeps and A/B comparisons."""

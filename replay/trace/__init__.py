@@ -1,0 +1,1 @@
+"""The file formats: schema, hashes, reading, writing and the journal."""

@@ -1,0 +1,100 @@
+"""Brings rows that went through pandas, Polars or DuckDB back to the schema, or says why they cannot be."""
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from replay.trace.schema import MESSAGE, OUTPUT_TEXT, RESULT_SCHEMA
+
+KNOWN_FIELDS = {field.name: field for field in [*RESULT_SCHEMA, OUTPUT_TEXT]}
+_LEAST = {"arrival_ns": 0, "turn": 0, "think_ns": 0, "input_tokens": 0, "prefix_tokens": 0, "output_tokens": 1}
+_LATEST_NS = 10 * 365 * 86_400 * 10**9  # anything later is a date, not a time from the start of a run
+_NEEDED = {"messages", "output_tokens"}  # nullable in the schema only for APIs that this version does not know
+
+
+class Unusable(Exception):
+    """Its text ends the sentence that begins with the file's name."""
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The columns of `schema`, in its types."""
+    return pa.RecordBatch.from_arrays([_column(batch, field) for field in schema], schema=schema)
+
+
+def source_of(name: str, present: set[str]) -> str:
+    """The stored column that `name` is read from: without a `session_id`, each request is its own conversation."""
+    return "request_id" if name == "session_id" and name not in present else name
+
+
+def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    present = set(batch.schema.names)
+    name = source_of(field.name, present)
+    if name not in present:
+        if field.nullable:
+            return pa.nulls(len(batch), field.type)
+        return pa.repeat(pa.scalar(0, field.type), len(batch))
+    column = batch[name]
+    if name not in KNOWN_FIELDS:
+        return column
+    if column.null_count and (name in _NEEDED or not field.nullable):
+        raise Unusable(f"has rows with no `{name}`. Fill them in or remove them.")
+    if column.type != field.type:
+        column = _cast(column, field)
+    column.validate(full=True)  # Parquet's reader does not check UTF-8
+    _check_values(name, column)
+    return column
+
+
+def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        if pa.types.is_floating(column.type):  # pandas spells a missing integer NaN
+            column = pc.if_else(pc.is_nan(column), None, column)
+        if column.null_count == len(column):
+            return pa.nulls(len(column), field.type)
+        if pa.types.is_duration(column.type):
+            return column.cast(pa.duration("ns")).cast(field.type)
+        return _cast_messages(column) if field.name == "messages" else column.cast(field.type)
+    except (pa.ArrowException, TypeError, AttributeError) as error:
+        cure = "Round it to whole numbers." if pa.types.is_floating(column.type) else "Convert it back."
+        raise Unusable(f"holds `{field.name}` as {column.type}, not {field.type} ({error}). {cure}") from None
+
+
+def _cast_messages(column: pa.Array) -> pa.Array:
+    items = column.flatten()
+    fields = dict(zip((field.name for field in items.type), items.flatten(), strict=True))
+    if others := [name for name in fields if MESSAGE.get_field_index(name) < 0]:
+        raise Unusable(f"has the field `{others[0]}` in `messages`. Move it into the message's `extra`, as JSON.")
+    arrays = [fields.get(field.name, pa.nulls(len(items))).cast(field.type) for field in MESSAGE]
+    offsets = pc.subtract(column.offsets, column.offsets[0]).cast(pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(arrays, fields=list(MESSAGE)))
+
+
+def _check_values(name: str, column: pa.Array) -> None:
+    if column.null_count == len(column):
+        return
+    if name in _LEAST:
+        low, high = pc.min_max(column).as_py().values()
+        if low < _LEAST[name]:
+            raise Unusable(f"has {low} in `{name}`, whose least value is {_LEAST[name]}. Mend or remove that row.")
+        if high > _LATEST_NS:
+            raise Unusable(f"has {high} in `{name}`: over ten years. Count nanoseconds from the start of the run.")
+    elif name == "endpoint":
+        if unknown := set(column.to_pylist()) - {None, "chat", "completions"}:
+            raise Unusable(f"has {unknown.pop()!r} in `endpoint`. Use chat or completions, or upgrade replay.")
+    elif name == "extra":
+        _check_json_objects(column, "`extra`")
+    elif name == "messages":
+        roles, _, extras = column.flatten().flatten()
+        if roles.null_count or pc.min(column.value_lengths()).as_py() == 0:
+            raise Unusable("has a row with no messages, or a message with no role. Mend or remove that row.")
+        _check_json_objects(extras, "a message's `extra`")
+
+
+def _check_json_objects(column: pa.Array, what: str) -> None:
+    if column.null_count == len(column):
+        return
+    for text in set(column.to_pylist()) - {None}:
+        try:
+            msgspec.json.decode(text, type=dict)
+        except (msgspec.DecodeError, RecursionError):
+            raise Unusable(f"has {text[:60]!r} in {what}. It must be a JSON object or null.") from None

@@ -1,0 +1,41 @@
+"""What identifies a workload: hashes of values, keyed by conversation and turn, whatever the order of rows."""
+
+import struct
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from replay.trace.rows import requests_in
+
+_encode = msgspec.msgpack.Encoder().encode
+_pack_key = struct.Struct("<qq").pack
+_pack_times = struct.Struct("<qqqq").pack
+
+
+def request_hashes(batch: pa.RecordBatch) -> list[str]:
+    return [xxhash.xxh3_128_hexdigest(_encode(request)) for request in requests_in(batch)]
+
+
+@dataclass
+class Hashes:
+    """Running sums of the rows' hashes. A sum needs neither the rows' order nor memory for them."""
+
+    _requests: int = 0
+    _schedule: int = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Takes in rows. Those of a result bring their `request_hash`, so they need no `messages`."""
+        stored = "request_hash" in batch.schema.names
+        of_requests = batch["request_hash"].to_pylist() if stored else request_hashes(batch)
+        sessions, turns, arrivals, thinks = (
+            batch[name].to_pylist() for name in ("session_id", "turn", "arrival_ns", "think_ns")
+        )
+        digest = xxhash.xxh3_128_intdigest
+        keys = map(_pack_key, sessions, turns)
+        self._requests += sum(digest(key + each.encode()) for key, each in zip(keys, of_requests, strict=True))
+        self._schedule += sum(map(digest, map(_pack_times, sessions, turns, arrivals, thinks)))
+
+    def as_dict(self) -> dict[str, str]:
+        return {"requests_hash": f"{self._requests % 2**128:032x}", "schedule_hash": f"{self._schedule % 2**128:032x}"}

@@ -1,0 +1,154 @@
+"""Opens traces and results, and refuses what is damaged, foreign or too new."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from replay.errors import InputError
+from replay.trace.conform import KNOWN_FIELDS, Unusable, conform, source_of
+from replay.trace.hashes import Hashes
+from replay.trace.journal import journal_path
+from replay.trace.schema import FORMAT_VERSION, KNOWN_FEATURES, METADATA_KEY, OUTCOME_SCHEMA, TRACE_SCHEMA
+
+_ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
+_MOST_BATCH_ROWS = 8192
+
+
+class TraceFile:
+    """An open trace or result. Reads verify page checksums and give the schema's types, whatever was stored."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._file = _open(self.path)  # kept open, so a file renamed over this one changes nothing here
+        with self._refusing():
+            self._parquet = pq.ParquetFile(
+                self._file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 16
+            )
+            self._stored = self._parquet.schema_arrow
+            self._footer = self._parquet.metadata
+            self.metadata: dict[str, Any] = json.loads((self._footer.metadata or {}).get(METADATA_KEY.encode(), "{}"))
+            self._check_version()
+            self._present = set(self._stored.names)
+        self.num_rows: int = self._footer.num_rows
+        if missing := [name for name in _ESSENTIAL if name not in self._present]:
+            raise InputError(
+                f"{self.path} is not a trace: it has no column {', '.join(missing)}. "
+                f"If it is a dataset, make a trace of it with `replay convert {self.path}`."
+            )
+        self.is_result = {"status", "sent_ns"} <= self._present
+
+    def require_result(self) -> None:
+        if not self.is_result:
+            raise InputError(f"{self.path} is a trace that has not been run. Make a result of it with `replay run`.")
+        if missing := [name for name in OUTCOME_SCHEMA.names if name not in self._present]:
+            raise InputError(f"{self.path} has lost the column {', '.join(missing)}. Keep all columns when editing.")
+
+    @property
+    def columns(self) -> list[str]:
+        """The trace's columns, then any others that the file has."""
+        stored = (name for name in self._stored.names if not name.startswith("__index_level_"))
+        return list(dict.fromkeys([*TRACE_SCHEMA.names, *stored]))
+
+    def schema(self, columns: Sequence[str] | None = None) -> pa.Schema:
+        return pa.schema([KNOWN_FIELDS.get(name) or self._stored.field(name) for name in columns or self.columns])
+
+    def batches(self, columns: Sequence[str] | None = None, batch_bytes: int = 2 << 20) -> Iterator[pa.RecordBatch]:
+        """The rows in file order, about `batch_bytes` at a time. Only the columns named are read."""
+        schema = self.schema(columns)
+        stored = self._sources(schema.names)
+        with self._refusing():
+            seen = 0
+            for index in range(self._footer.num_row_groups):
+                rows = self._footer.row_group(index).num_rows
+                size = max(1, min(_MOST_BATCH_ROWS, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
+                for batch in self._parquet.iter_batches(size, [index], stored, use_threads=False):
+                    seen += len(batch)
+                    yield conform(batch, schema)
+            if seen != self.num_rows:
+                raise ValueError(f"{seen} of its {self.num_rows} rows can be read")
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return pa.Table.from_batches(self.batches(columns), self.schema(columns))
+
+    def integers(self, name: str) -> npt.NDArray[np.int64]:
+        """One integer column, with 0 for null. `to_numpy` would import pandas, which takes longer than a launch."""
+        values, at = np.zeros(self.num_rows, np.int64), 0
+        for batch in self.batches([name]):
+            column = batch[name].fill_null(0) if batch[name].null_count else batch[name]
+            values[at : at + len(column)] = np.from_dlpack(column)
+            at += len(column)
+        return values
+
+    def hashes(self) -> dict[str, str]:
+        """Both hashes, from the rows: the metadata's are stale once someone has filtered the file."""
+        keys = ["session_id", "turn", "arrival_ns", "think_ns"]
+        hashed = self.is_result and "request_hash" in self._present
+        hashes = Hashes()
+        for batch in self.batches([*keys, "request_hash"] if hashed else TRACE_SCHEMA.names):
+            hashes.add(batch)
+        return hashes.as_dict()
+
+    def unpacked_bytes(self) -> int:
+        stored = self._sources(TRACE_SCHEMA.names)
+        return sum(self._group_bytes(index, stored) for index in range(self._footer.num_row_groups))
+
+    def fingerprint(self) -> str:
+        """A hash of the file's bytes."""
+        digest = xxhash.xxh3_128()
+        for offset in range(0, self._file.size(), 1 << 20):
+            digest.update(self._file.read_at(1 << 20, offset))
+        return digest.hexdigest()
+
+    def _sources(self, names: Sequence[str]) -> list[str]:
+        wanted = dict.fromkeys(source_of(name, self._present) for name in names)
+        return [name for name in wanted if name in self._present] or ["request_id"]
+
+    def _group_bytes(self, index: int, names: Sequence[str]) -> int:
+        group = self._footer.row_group(index)
+        chunks = (group.column(i) for i in range(group.num_columns))
+        return sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in names)
+
+    def _check_version(self) -> None:
+        version = self.metadata.get("format_version", FORMAT_VERSION)
+        if version > FORMAT_VERSION:
+            raise Unusable(f"is in format {version}, newer than this replay's {FORMAT_VERSION}. Upgrade replay.")
+        if unknown := sorted(set(self.metadata.get("requires", ())) - KNOWN_FEATURES):
+            raise Unusable(f"requires {', '.join(unknown)}, which only a newer replay knows. Upgrade replay.")
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except Unusable as error:
+            raise InputError(f"{self.path} {error}") from None
+        except (pa.ArrowException, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{self.path} is damaged or truncated ({cause}). Copy it or make it again.") from None
+
+
+def _open(path: Path) -> pa.OSFile:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except FileNotFoundError:
+        if journal_path(path).exists():
+            raise InputError(
+                f"{path} does not exist, but its run left a journal. If that run has ended, "
+                f"`replay recover {path}` finishes the result."
+            ) from None
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name a trace or a result file.") from None
+    if not magic:
+        raise InputError(f"{path} is empty. Copy it or make it again.")
+    if magic != b"PAR1":
+        raise InputError(f"{path} is not a Parquet file. If it is a dataset, `replay convert {path}` makes a trace.")
+    return pa.OSFile(str(path))

@@ -1,0 +1,54 @@
+"""The columns of traces and results. docs/formats.md says what each means."""
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+METADATA_KEY = "replay"
+KNOWN_FEATURES: frozenset[str] = frozenset()  # what a file's `requires` may list
+
+MESSAGE = pa.struct([("role", pa.string()), ("content", pa.string()), ("extra", pa.string())])
+
+TRACE_SCHEMA = pa.schema(
+    [
+        pa.field("request_id", pa.int64(), nullable=False),
+        pa.field("arrival_ns", pa.int64(), nullable=False),
+        pa.field("session_id", pa.int64(), nullable=False),
+        pa.field("turn", pa.int32(), nullable=False),
+        pa.field("think_ns", pa.int64(), nullable=False),
+        ("messages", pa.list_(MESSAGE)),
+        ("input_tokens", pa.int32()),
+        ("prefix_tokens", pa.int32()),
+        ("output_tokens", pa.int32()),
+        ("model", pa.string()),
+        ("tag", pa.string()),
+        ("endpoint", pa.string()),
+        ("extra", pa.string()),
+    ]
+)
+
+OUTCOME_SCHEMA = pa.schema(
+    [
+        ("scheduled_ns", pa.int64()),
+        ("released_ns", pa.int64()),
+        ("started_ns", pa.int64()),
+        ("sent_ns", pa.int64()),
+        ("first_token_ns", pa.int64()),
+        ("last_token_ns", pa.int64()),
+        ("chunk_ns", pa.list_(pa.int64())),
+        ("stamp_error_ns", pa.int64()),
+        ("end_ns", pa.int64()),
+        pa.field("status", pa.string(), nullable=False),
+        ("http_status", pa.int32()),
+        ("error", pa.string()),
+        ("finish_reason", pa.string()),
+        ("server_input_tokens", pa.int32()),
+        ("server_output_tokens", pa.int32()),
+        ("cached_tokens", pa.int32()),
+        pa.field("request_hash", pa.string(), nullable=False),
+        ("output_hash", pa.string()),
+    ]
+)
+
+OUTPUT_TEXT = pa.field("output_text", pa.string())  # only with --save-text
+
+RESULT_SCHEMA = pa.schema([*TRACE_SCHEMA, *OUTCOME_SCHEMA])

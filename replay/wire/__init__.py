@@ -1,0 +1,1 @@
+"""Request bodies, event streams and engine differences. No sockets, no clock."""

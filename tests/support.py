@@ -1,0 +1,60 @@
+"""What tests in every folder share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from replay.trace.schema import TRACE_SCHEMA
+from replay.trace.write import write_file
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "replay"]
+
+
+def environment(**extra):
+    """The environment without what would redirect or authenticate a request."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("OPENAI_")}
+    return kept | {"COLUMNS": "160"} | extra
+
+
+def cli(*args, expect=0, env=None, timeout=120, **options):
+    """Runs the command as a user would, and checks its exit code."""
+    command = [*COMMAND, *map(str, args)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=environment(**env or {}), timeout=timeout, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == expect, done.stderr
+    return done
+
+
+def public_data(name):
+    """A file of the public datasets kept beside the checkout; the test is skipped without it."""
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public dataset {name} is not beside the checkout")
+    return path
+
+
+def write_trace(path, n=None, **columns):
+    """A trace of n lone requests, all due at 0. Each keyword is a column: a list, or one value for all rows."""
+    n = n or next(len(value) for value in columns.values() if isinstance(value, list))
+    defaults = {
+        "request_id": list(range(n)),
+        "arrival_ns": 0,
+        "session_id": list(range(n)),
+        "turn": 0,
+        "think_ns": 0,
+        "messages": [[{"role": "user", "content": f"prompt{i} of four words"}] for i in range(n)],
+        "input_tokens": 4,
+        "prefix_tokens": 0,
+        "output_tokens": 3,
+    }
+    given = dict.fromkeys(TRACE_SCHEMA.names) | defaults | columns
+    data = {name: value if isinstance(value, list) else [value] * n for name, value in given.items()}
+    write_file(Path(path), TRACE_SCHEMA, [pa.RecordBatch.from_pydict(data, TRACE_SCHEMA)], {})
+    return Path(path)
