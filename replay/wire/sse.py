@@ -1,0 +1,77 @@
+"""Server-sent events: bytes in, the data of whole events out, however the bytes were split."""
+
+import json
+
+MAX_EVENT_BYTES = 16 << 20
+_KEPT_STRAY_BYTES = 8192
+_BOM = b"\xef\xbb\xbf"
+
+
+class StreamError(Exception):
+    """The stream cannot be read any further. It holds the server's own words, if there were any."""
+
+    def __init__(self, cause: str, said: bytes = b"") -> None:
+        super().__init__(cause)
+        self.said = said
+
+
+class EventParser:
+    __slots__ = ("_after_cr", "_data", "_is_error", "_line", "at_rest", "stray")
+
+    def __init__(self) -> None:
+        self.at_rest = True  # the bytes so far end exactly where an event does
+        self.stray = b""  # the first lines that were no part of any event: an HTML page, a bare JSON error
+        self._line = bytearray()
+        self._data = bytearray()
+        self._is_error = False
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The events that this chunk completes. One that the stream itself marks as an error comes as {"error": …}."""
+        if self._after_cr and chunk:
+            self._after_cr = False
+            chunk = chunk.removeprefix(b"\n")
+        if not chunk:
+            return []
+        if b"\r" in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = chunk.split(b"\n")
+        if self.at_rest and len(lines) == 3 and chunk[:6] == b"data: " and not (lines[1] or lines[2]):
+            return [lines[0][6:]]  # nearly every read: one whole event
+        rest = lines.pop()
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+        events: list[bytes] = []
+        self.at_rest = False
+        for line in lines:
+            self._take_line(line, events)
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            raise StreamError(f"one event is longer than the limit of {MAX_EVENT_BYTES >> 20} MiB")
+        self.at_rest = self.at_rest and not rest
+        return events
+
+    def _take_line(self, line: bytes, events: list[bytes]) -> None:
+        if not line:
+            if self._data:
+                data = bytes(self._data[:-1])
+                events.append(_as_error(data) if self._is_error else data)
+                self._data.clear()
+                self.at_rest = True
+            self._is_error = False
+            return
+        self.at_rest = False
+        name, _, value = line.removeprefix(_BOM).partition(b":")
+        if name in (b"data", b"error"):  # llama.cpp has sent errors in a field of their own
+            self._data += value.removeprefix(b" ") + b"\n"
+            self._is_error |= name == b"error"
+        elif name == b"event":
+            self._is_error = value.strip() == b"error"
+        elif name not in (b"", b"id", b"retry") and len(self.stray) < _KEPT_STRAY_BYTES:
+            self.stray += line[:_KEPT_STRAY_BYTES] + b"\n"
+
+
+def _as_error(data: bytes) -> bytes:
+    return b'{"error":' + json.dumps(data.decode(errors="replace") or "no message").encode() + b"}"

@@ -1,0 +1,136 @@
+"""Where requests go, with which headers, and which parts of that must never be shown."""
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import quote, unquote, urlsplit
+
+from replay import __version__
+from replay.errors import InputError
+
+HIDDEN = "[hidden]"
+_SECRET_NAME = re.compile(r"auth|key|token(?!s|iz)|secret|passw|cookie|credential|signature|^sig$|^code$", re.I)
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
+_OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-request-id"}
+_URL_CHARACTERS = "/%:@!$&'()*+,;=?"
+
+
+@dataclass(frozen=True)
+class Target:
+    tls: bool
+    host: str
+    port: int
+    prefix: str  # the path up to and with /v1
+    query: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+
+    @classmethod
+    def parse(
+        cls, url: str, headers: Mapping[str, str], api_key: str | None = None, secrets: Iterable[str] = ()
+    ) -> Self:
+        # The message must not repeat the URL: a password in one that does not parse cannot be found and hidden.
+        bad = InputError("The URL is not valid. Write it like http://localhost:8000, and percent-encode any password.")
+        try:
+            parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        except ValueError:
+            raise bad from None
+        if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host):
+            raise bad
+        if "@" in parts.path + parts.fragment and ":" in parts.netloc and "@" not in parts.netloc and not port:
+            raise bad
+        hidden = [*secrets, api_key or "", parts.password or "", unquote(parts.password or "")]
+        sent = {
+            "User-Agent": f"replay/{__version__}",
+            "Accept": "text/event-stream, application/json",
+            "Accept-Encoding": "identity",  # a compressor would hold tokens back
+            "Content-Type": "application/json",
+        }
+        if parts.username is not None:
+            login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+            sent["Authorization"] = f"Basic {login}"
+            hidden += [login, "" if parts.password else parts.username]
+        elif api_key:
+            sent["Authorization"] = f"Bearer {api_key}"
+        for name, value in headers.items():
+            if name.lower() in _OWN_HEADERS:
+                raise InputError(f"replay sets the header {name} itself. Leave it out of --header.")
+            sent = {n: v for n, v in sent.items() if n.lower() != name.lower()} | {name: value}
+            if _SECRET_NAME.search(name):
+                hidden += [value, value.rpartition(" ")[2]]
+        _check_headers(sent)
+        for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
+            if _SECRET_NAME.search(name):
+                hidden += [value, unquote(value)]
+        tls = parts.scheme == "https"
+        query = quote(parts.query, _URL_CHARACTERS)
+        return cls(tls, host, port or (443 if tls else 80), _prefix(parts.path), query, sent, _spellings(hidden))
+
+    @property
+    def authority(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == (443 if self.tls else 80) else f"{host}:{self.port}"
+
+    @property
+    def origin(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
+
+    @property
+    def shown(self) -> str:
+        """The URL for files and messages."""
+        pairs = (pair.partition("=") for pair in self.query.split("&") if pair)
+        query = "&".join(name + is_ + (HIDDEN if _SECRET_NAME.search(name) else value) for name, is_, value in pairs)
+        return self.origin + self.prefix + (f"?{query}" if query else "")
+
+    def path(self, route: str) -> str:
+        return self.prefix + route + (f"?{self.query}" if self.query else "")
+
+    def scrub(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+
+def split_secrets(value: Any, found: list[str]) -> Any:
+    """A copy of a JSON value with the strings under secret names hidden; they are added to `found`."""
+    if isinstance(value, list):
+        return [split_secrets(item, found) for item in value]
+    if not isinstance(value, dict):
+        return value
+    secret = {name for name, item in value.items() if isinstance(item, str) and _SECRET_NAME.search(name)}
+    found += (value[name] for name in secret)
+    return {name: HIDDEN if name in secret else split_secrets(item, found) for name, item in value.items()}
+
+
+def _prefix(path: str) -> str:
+    path = quote(path.rstrip("/"), _URL_CHARACTERS)
+    base = re.sub(r"(/chat)?/completions$", "", path)
+    if base != path:  # a whole endpoint says where the API is, even if that is not /v1
+        return base
+    return path.removesuffix("/v1") + "/v1"
+
+
+def _check_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise InputError("A header's name has a space or another odd character. Write --header 'Name: value'.")
+        if not _HEADER_VALUE.fullmatch(value):
+            source = " (from OPENAI_API_KEY or --header)" if name == "Authorization" else ""
+            raise InputError(f"The header {name}{source} holds a line break or a non-ASCII character. Remove it.")
+
+
+def _spellings(secrets: Iterable[str]) -> tuple[str, ...]:
+    """Each secret as a server might echo it, longest first. Hiding one of a few letters would garble every message."""
+    spellings = {
+        spelling
+        for secret in secrets
+        if len(secret) >= 4
+        for escaped in [json.dumps(secret)[1:-1]]
+        for spelling in (secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe=""))
+    }
+    return tuple(sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))
