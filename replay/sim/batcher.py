@@ -1,0 +1,108 @@
+"""Continuous batching: a queue, a batch, and steps that give each request in the batch one token."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from replay.sim.cache import BLOCK_TOKENS, PrefixCache
+from replay.sim.settings import Settings
+
+PREFILL_TOKENS_A_STEP = 2048  # so that a long prompt slows the other streams and does not freeze them
+
+
+@dataclass(eq=False)
+class Job:
+    prompt_tokens: int
+    output_tokens: int
+    blocks: list[int]
+    arrived_s: float = field(default_factory=time.monotonic)
+    cached_tokens: int = 0
+    prefilled: int = 0
+    generated: int = 0
+    advanced: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def progress(self) -> AsyncIterator[int]:
+        """How many tokens are new, whenever some are. A slow reader gets more at once and holds up nobody."""
+        taken = 0
+        while taken < self.output_tokens:
+            await self.advanced.wait()
+            self.advanced.clear()
+            new, taken = self.generated - taken, self.generated
+            yield new
+
+
+class Batcher:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.prompt_tokens_total = 0
+        self.generated_total = 0
+        self._cache = PrefixCache(settings.cache_tokens)
+        self._arrival = asyncio.Event()
+
+    @contextmanager
+    def queued(self, job: Job) -> Iterator[None]:
+        """Gives the job a place, and frees it as soon as the client leaves."""
+        self.waiting.append(job)
+        self._arrival.set()
+        try:
+            yield
+        finally:
+            if job in self.running:
+                self.running.remove(job)
+            elif not job.generated:
+                self.waiting.remove(job)
+
+    def cache_usage(self) -> float:
+        """The share of the cache that the batch's tokens would fill."""
+        held = sum(job.prefilled + job.generated for job in self.running)
+        return min(held / max(self.settings.cache_tokens, 1), 1.0)
+
+    async def run(self) -> None:
+        # Each step starts when the last was due to end, not when this task woke, so that lateness never adds up.
+        due_s = 0.0
+        while True:
+            while not self.running and not self.waiting:
+                self._arrival.clear()
+                await self._arrival.wait()
+            if not self.running:
+                due_s = max(due_s, self.waiting[0].arrived_s)
+            self._admit(arrived_by_s=due_s)
+            cost_ms = self.settings.step_ms + self.settings.decode_ms * len(self.running)
+            due_s += (cost_ms + self.settings.prefill_ms * self._prefill()) / 1000
+            await asyncio.sleep(due_s - time.monotonic())
+            self._decode()
+
+    def _admit(self, arrived_by_s: float) -> None:
+        while (
+            self.waiting and self.waiting[0].arrived_s <= arrived_by_s and len(self.running) < self.settings.max_batch
+        ):
+            job = self.waiting.popleft()
+            reusable = job.blocks[: (job.prompt_tokens - 1) // BLOCK_TOKENS]  # the last token is always computed
+            job.cached_tokens = job.prefilled = self._cache.hit_tokens(reusable)
+            self.running.append(job)
+
+    def _prefill(self) -> int:
+        """Spends one step's prompt tokens, oldest request first, and returns how many."""
+        spent = 0
+        for job in self.running:
+            share = min(job.prompt_tokens - job.prefilled, PREFILL_TOKENS_A_STEP - spent)
+            job.prefilled += share
+            spent += share
+        return spent
+
+    def _decode(self) -> None:
+        for job in self.running:
+            if job.prefilled < job.prompt_tokens:
+                continue
+            if not job.generated:
+                self._cache.store(job.blocks)
+                self.prompt_tokens_total += job.prompt_tokens
+            job.generated += 1
+            self.generated_total += 1
+            job.advanced.set()
+        self.running = [job for job in self.running if job.generated < job.output_tokens]
