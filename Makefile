@@ -1,0 +1,40 @@
+# Each target sets up what it needs, in $(VENV). Python 3.11 or later and make are enough, but for test-servers.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint test-servers check-wheel
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.installed  ## Compile a trace, replay it on two simulated servers, and diff
+	$(BIN)/replay demo
+
+test: $(VENV)/.installed-dev  ## Run the tests that need no real server
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed-dev  ## Check style, types, and which folder imports which
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-servers: $(VENV)/.installed-dev  ## Fetch llama.cpp and Ollama (needs micromamba), and test against them
+	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers
+
+check-wheel: $(VENV)/.installed-dev  ## Build the wheel and use it outside the checkout
+	bash tools/check_wheel.sh $(BIN)/python
+
+# An environment that another tool made may lack pip; it is kept.
+$(BIN)/pip:
+	if [ -x $(BIN)/python ]; then $(BIN)/python -m ensurepip --default-pip; else $(PYTHON) -m venv $(VENV); fi
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@ $(VENV)/.installed
