@@ -1,0 +1,73 @@
+"""`warm_cache`: the server had seen these prompts before the run began."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from replay.analyze.checks.prompts import TEMPLATE_TOKENS
+from replay.analyze.rows import Rows
+
+_CHANCE_TOKENS = 4  # unrelated prompts often open with the same few words
+_BLOCK_TOKENS = 16
+_WARM_SHARE = 0.05  # of the tokens that no earlier prompt of the trace holds
+
+
+class Cache:
+    """Judges first turns only: a later turn may rightly hit the reply before it, which `prefix_tokens` leaves out."""
+
+    COLUMNS = ("cached_tokens", "prefix_tokens")
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def add(self, rows: Rows) -> None:
+        length, prefix, cached = rows["input_tokens"], np.nan_to_num(rows["prefix_tokens"]), rows["cached_tokens"]
+        counted = rows["server_input_tokens"]
+        template = np.where(counted > 0, np.maximum(counted - length, 0), TEMPLATE_TOKENS)
+        excess = np.maximum(np.nan_to_num(cached - template), 0) - prefix
+        new = length - prefix
+        first_turn = (rows["turn"] == 0) & ~np.isnan(rows["sent_ns"])
+        judged = first_turn & (cached >= 0) & (length >= 0)
+        hit = judged & (excess > np.clip(new / 2, _CHANCE_TOKENS, _BLOCK_TOKENS))
+        found = {
+            "reported": cached >= 0,
+            "judged": judged,
+            "reuse_unknown": judged & np.isnan(rows["prefix_tokens"]),
+            "hits": hit,
+            "new_tokens": new[judged],
+            "hit_tokens": excess[hit],
+            "missed_tokens": -excess[first_turn & (excess < 0)],
+        }
+        self._counts.update({name: int(values.sum()) for name, values in found.items()})
+
+    @property
+    def state(self) -> str:
+        """`warm`, `cold` or `unknown`."""
+        counts = self._counts
+        if not counts["judged"] or (counts["reuse_unknown"] and 0 < counts["hits"] < counts["judged"]):
+            return "unknown"  # the trace's own reuse might explain every hit but the first
+        # When two users of a prefix swap places on the way to the server, one's hit is the other's miss.
+        surplus = counts["hit_tokens"] - counts["missed_tokens"]
+        return "warm" if surplus > max(_WARM_SHARE * counts["new_tokens"], _BLOCK_TOKENS / 2) else "cold"
+
+    def notes(self) -> list[str]:
+        if self.state != "unknown":
+            return []
+        why = (
+            "the file does not say how much its prompts repeat each other (`prefix_tokens`)"
+            if self._counts["reported"]
+            else "the server did not report `cached_tokens`"
+        )
+        return [f"The cache state is unknown: {why}. If it had seen these prompts before, TTFT is too good."]
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        counts = self._counts
+        if self.state == "warm":
+            yield (
+                "warm_cache",
+                f"The server's prefix cache was warm: {counts['hits']:,} of {counts['judged']:,} opening prompts found "
+                f"{counts['hit_tokens']:,} more tokens cached than the trace's own reuse and the chat template explain. "
+                "TTFT and throughput look better than they would on new prompts. Run again with `--fresh-cache` or "
+                "`--salt TEXT`, or restart the server.",
+            )

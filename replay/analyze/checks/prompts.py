@@ -1,0 +1,91 @@
+"""`prompt_mismatch`: the server counted other prompts than the trace holds."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from replay.analyze.rows import Floats, Rows
+from replay.analyze.runs import recorded
+from replay.trace.read import TraceFile
+
+TEMPLATE_TOKENS = 96  # role marks and a default system prompt
+_TOKENS_A_TURN = 24
+_TOOLS_PREAMBLE_TOKENS = 400
+_SLACK, _SLACK_TOKENS = 0.03, 4  # a template trims white space, and tokens merge at its seams
+_SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to hold more messages
+_LEAST_SPREAD_TOKENS = 3
+
+
+class Prompts:
+    """Bounds catch a prompt that was cut or grew much. A wrong tokenizer on short prompts stays within them, but
+    shows as a slope: what a template adds does not grow with the prompt."""
+
+    COLUMNS = ("extra", "model", "endpoint")
+
+    def __init__(self, file: TraceFile) -> None:
+        salt, body = (recorded(file, "settings", name) for name in ("salt", "extra_body"))
+        self._run_tokens = len(str(salt or "").encode()) + _most_tokens(json.dumps(body) if body else None)
+        self._counts: Counter[str] = Counter()
+        # For each template, the sums of products of 1, the prompt's length and what the server added to it.
+        self._moments: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros((3, 3)))
+
+    def add(self, rows: Rows) -> None:
+        ours, theirs = rows["input_tokens"], rows["server_input_tokens"]
+        counted = rows.ok & (theirs > 0) & (ours >= 0)
+        extras, extra = rows.labels("extra")
+        fields = np.array([_most_tokens(text) for text in extras])[extra]
+        added, slack = theirs - ours, ours * _SLACK + _SLACK_TOKENS
+        most = TEMPLATE_TOKENS + _TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
+        found = {"counted": counted, "fewer": added < -slack, "more": added > most, "ours": ours, "theirs": theirs}
+        self._counts.update({name: int(values[counted].sum()) for name, values in found.items()})
+
+        (models, model), (endpoints, endpoint) = rows.labels("model"), rows.labels("endpoint")
+        template = np.where(counted & (rows["turn"] == 0) & (fields == 0), model * len(endpoints) + endpoint, -1)
+        terms = np.stack([np.ones(len(rows)), ours, added])
+        for code in np.unique(template[template >= 0]):
+            own = terms[:, template == code]
+            self._moments[models[code // len(endpoints)], endpoints[code % len(endpoints)]] += own @ own.T
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        counts = self._counts
+        if counts["fewer"] or counts["more"]:
+            what = (
+                f"differs from the trace's for {counts['fewer'] + counts['more']:,} of {counts['counted']:,} prompts "
+                f"({counts['fewer']:,} shorter, {counts['more']:,} longer than a chat template explains)"
+            )
+        elif slope := max(map(_clear_slope, self._moments.values()), key=abs, default=0):
+            what = f"of prompt tokens runs {abs(slope):.0%} {'above' if slope > 0 else 'below'} the trace's"
+        else:
+            return
+        cut = (
+            "If it cuts long prompts to fit its context, raise that. Otherwise compile"
+            if counts["fewer"]
+            else "Compile"
+        )
+        yield (
+            "prompt_mismatch",
+            f"The server's count {what}: {counts['theirs']:,} tokens in all against {counts['ours']:,}. It did other "
+            f"prefill work than the trace states, which moves TTFT. {cut} the trace with the model's own `--tokenizer`.",
+        )
+
+
+def _most_tokens(body_fields: str | None) -> int:
+    """The most that further body fields can add to a prompt."""
+    if body_fields and any(f'"{name}"' in body_fields for name in ("tools", "functions", "documents", "json_schema")):
+        return _TOOLS_PREAMBLE_TOKENS + len(body_fields.encode())
+    return 0
+
+
+def _clear_slope(moments: Floats) -> float:
+    """The least-squares slope of added tokens on prompt length, or 0 if a template or chance could explain it."""
+    count, means = moments[0, 0], moments[0, 1:] / moments[0, 0]
+    (length_variance, covariance), (_, added_variance) = moments[1:, 1:] / count - np.outer(means, means)
+    if count < 5 or length_variance < 1:
+        return 0
+    slope = covariance / length_variance
+    explained = slope * covariance
+    significant = explained * (count - 2) > 16 * (added_variance - explained)  # four standard errors
+    large = explained > _LEAST_SPREAD_TOKENS**2 and not _SLOPES[0] < slope < _SLOPES[1]
+    return float(slope) if significant and large else 0

@@ -1,0 +1,130 @@
+"""`client_lag` and `burst_delivery`: times that are not the server's own.
+
+Both can show as tokens that arrive together. `stamp_error_ns` tells them apart: if the client may have been away for
+the silence before a burst, the burst is its own doing.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from replay.analyze.rows import MS, Floats, Rows
+from replay.analyze.runs import recorded
+from replay.trace.read import TraceFile
+
+# Lateness in three sizes. The smaller it is, the more requests it must touch to matter.
+_STALL_MS = 100
+_HICCUP_MS, _HICCUP_SHARE = 20, 0.01  # any busy machine is late by less than this now and then
+_CALM_MS, _CALM_SHARE = 4, 0.25  # `stamp_error_ns` is a bound, and comes near this in a perfect run
+_FEWEST_EPISODES = 5  # of small lateness, before it is a habit
+_SHARE_OF_TTFT = 0.05  # less than this moves no verdict
+_MERGED_SHARE = 0.2  # of all gaps
+
+_BURST_SHARE = 0.1  # of the replies long enough to tell
+_FEWEST_TOKENS = 4
+_TOKENS_AT_ONCE = 16  # more than speculative decoding or a stream interval puts in one event
+_TARGET_BUSY = 0.5  # of a core, for each worker
+
+
+class Timing:
+    COLUMNS = ("stamp_error_ns",)
+
+    def __init__(self, file: TraceFile) -> None:
+        self._file = file
+        self._counts: Counter[str] = Counter()
+        self._worst_lag_ms = self._worst_stamp_ms = self._streaming_ms = 0.0
+        self._first_ns, self._last_ns = math.inf, -math.inf
+
+    def add(self, rows: Rows) -> None:
+        lag, stamp = np.nan_to_num(rows.lag), np.nan_to_num(rows["stamp_error_ns"]) / MS
+        self._worst_lag_ms = lag.max(initial=self._worst_lag_ms)
+        self._worst_stamp_ms = stamp.max(initial=self._worst_stamp_ms)
+        self._streaming_ms += np.nansum(rows.e2el)
+        self._first_ns = np.fmin.reduce(rows["sent_ns"], initial=self._first_ns)
+        self._last_ns = np.fmax.reduce(rows["last_token_ns"], initial=self._last_ns)
+
+        felt_ms = np.nan_to_num(rows.ttft) * _SHARE_OF_TTFT
+        late = (lag > np.maximum(felt_ms, _HICCUP_MS)) | (stamp > np.maximum(np.fmin(felt_ms, rows.tpot), _HICCUP_MS))
+
+        together = _gaps_near_zero(rows)
+        instants = rows.events - together
+        long_enough = rows.ok & (rows.tokens_out >= _FEWEST_TOKENS) & (rows.events > 0)
+        in_bursts = long_enough & (
+            ((together > rows.gaps / 2) & (rows.events >= _FEWEST_TOKENS))
+            | (rows.tokens_out >= _TOKENS_AT_ONCE * instants)
+            | ((rows.tokens_out > _TOKENS_AT_ONCE / 2) & (instants == 1))
+        )
+        between_ms = rows.ms("first_token_ns", "last_token_ns") / np.maximum(instants - 1, 1)
+        silence_ms = np.where(instants > 1, between_ms, np.minimum(rows.ttft, 2 * _STALL_MS))
+        explained = stamp >= silence_ms / 2
+        merged = rows.ok & explained & ((stamp > _CALM_MS) | (instants >= _FEWEST_EPISODES))
+
+        found = {
+            "started": ~np.isnan(rows["started_ns"]),
+            "late": late | (np.maximum(lag, stamp) >= _STALL_MS),
+            "sent_late": lag > np.maximum(felt_ms, _CALM_MS),
+            "read_late": stamp > np.maximum(felt_ms, _CALM_MS),
+            "gaps": rows.gaps[rows.ok],
+            "merged_gaps": together[merged],
+            "merged": merged & (together > 0),
+            "long_enough": long_enough,
+            "buffered": in_bursts & ~explained,
+        }
+        self._counts.update({name: int(values.sum()) for name, values in found.items()})
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        counts = self._counts
+        if touched := self._touched_by_lateness():
+            yield (
+                "client_lag",
+                f"The client fell behind on {touched:,} of {max(counts['started'], touched):,} requests: it sent up to "
+                f"{self._worst_lag_ms:,.1f} ms late and read up to {self._worst_stamp_ms:,.1f} ms late. Latencies may "
+                f"hold that delay, and the load was not quite as scheduled. {self._advice()}",
+            )
+        if counts["buffered"] >= max(_BURST_SHARE * counts["long_enough"], 1 if counts["long_enough"] < 4 else 2):
+            yield (
+                "burst_delivery",
+                f"{counts['buffered']:,} of {counts['long_enough']:,} replies arrived in bursts, not token by token, "
+                "so TPOT and ITL do not show decode speed and TTFT may be too high; E2E and throughput hold. Turn off "
+                "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or run against the server itself.",
+            )
+
+    def _touched_by_lateness(self) -> int:
+        """How many requests the client's lateness touched, or 0 if it could not move the figures."""
+        counts, started = self._counts, self._counts["started"]
+        # One hiccup touches every open stream, so count in whole sets of them.
+        in_flight = max(self._streaming_ms / max((self._last_ns - self._first_ns) / MS, 1), 1)
+        stalled = max(self._worst_lag_ms, self._worst_stamp_ms) >= _STALL_MS
+        matters = {
+            "late": stalled or counts["late"] >= _HICCUP_SHARE * started,
+            "sent_late": counts["sent_late"] >= max(_CALM_SHARE * started, _FEWEST_EPISODES),
+            "read_late": counts["read_late"] >= max(2 * _CALM_SHARE * started, _FEWEST_EPISODES * in_flight),
+            "merged": counts["merged_gaps"] >= _MERGED_SHARE * counts["gaps"],
+        }
+        return max((counts[name] for name in matters if matters[name]), default=0)
+
+    def _advice(self) -> str:
+        busy, workers, cores = (recorded(self._file, "client", name) for name in ("busy", "workers", "cores"))
+        workers = workers if isinstance(workers, int) and workers > 0 else 1
+        if not isinstance(busy, int | float):
+            return f"The file does not say how busy the client was: try `--workers {2 * workers}` on idle cores."
+        needed = math.ceil(busy * workers / _TARGET_BUSY)
+        if needed <= workers:
+            return (
+                f"It used only {busy:.0%} of a core, so `--workers {workers}` would do: it was stalled. Look for other "
+                "work on its cores (the server too), a CPU limit, swapping or a suspended process."
+            )
+        advice = f"Its busiest worker used {busy:.0%} of a core; `--workers {needed}` would do"
+        if isinstance(cores, int) and needed > cores:
+            return f"{advice}, which is more than this machine has cores ({cores}): add machines with `--ray`."
+        return f"{advice}."
+
+
+def _gaps_near_zero(rows: Rows) -> Floats:
+    """How many of each reply's gaps are far below its pace. A fast server's steady stream has none."""
+    pace_ms = rows.e2el / np.maximum(rows.tokens_out, 1)
+    near_zero = rows.itl < np.repeat(np.clip(pace_ms / 10, 0.05, 0.8), rows.gaps)
+    owners = np.searchsorted(np.cumsum(rows.gaps), np.flatnonzero(near_zero), "right")
+    return np.bincount(owners, minlength=len(rows)).astype(np.float64)

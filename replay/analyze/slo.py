@@ -1,0 +1,41 @@
+"""A service level objective: how slow a request may be and still count as good."""
+
+import re
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from replay.errors import InputError
+
+_EXAMPLE = "ttft=500ms,tpot=50ms,e2e=10s"
+_FIELDS = {"ttft": "ttft_ms", "tpot": "tpot_ms", "e2e": "e2e_ms", "e2el": "e2e_ms"}
+_UNIT_MS = {"us": 0.001, "ms": 1, "s": 1000, "m": 60_000}
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(us|ms|s|m)")
+
+
+@dataclass(frozen=True)
+class Slo:
+    """Upper limits, or None for no limit. TTFT and E2E count from when a request was due, so they include its wait."""
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        limits: dict[str, float] = {}
+        for part in text.lower().split(","):
+            name, _, value = (piece.strip() for piece in part.partition("="))
+            if name not in _FIELDS:
+                raise InputError(f"--slo {text!r}: {name!r} is not ttft, tpot or e2e. Write it as {_EXAMPLE}.")
+            if _FIELDS[name] in limits:
+                raise InputError(f"--slo {text!r} limits {name} twice. Keep one.")
+            if not (match := _DURATION.fullmatch(value)) or not float(match[1]):
+                raise InputError(f"--slo {text!r}: {name} needs a time above zero with its unit, as in {_EXAMPLE}.")
+            limits[_FIELDS[name]] = round(float(match[1]) * _UNIT_MS[match[2]], 9)
+        return cls(**limits)
+
+    def __str__(self) -> str:
+        limits = {name.removesuffix("_ms"): ms for name, ms in asdict(self).items() if ms is not None}
+        return ",".join(
+            f"{name}={ms:.12g}ms" if ms % 1000 else f"{name}={ms / 1000:.0f}s" for name, ms in limits.items()
+        )

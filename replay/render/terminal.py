@@ -1,0 +1,48 @@
+"""Prints tables and warnings. No text is ever read as markup, and none can hold a control code."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from replay.printable import printable
+from replay.render.table import Table
+
+_STYLES = {"worse": "bold red", "better": "bold green", "unclear": "dim"}
+_NARROWEST_TEXT = 8
+
+
+def print_line(text: str = "", style: str = "") -> None:
+    Console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_table(table: Table) -> None:
+    view = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    least_width = 0
+    for index, cells in enumerate(zip(table.header, *table.rows, strict=True)):
+        is_text = index in table.text_columns
+        width = max(cell_len(line) for cell in cells for line in cell.split("\n"))
+        view.add_column(Text(cells[0]), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
+        least_width += 2 + (min(width, _NARROWEST_TEXT) if is_text else width)
+    for row in table.rows:
+        view.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in row))
+    print_line()
+    print_line(table.title, "bold")
+    # On a narrow terminal, long lines are better than figures that lose digits.
+    Console(width=max(Console().width, least_width)).print(view)
+    if table.caption:
+        print_line(table.caption, "dim")
+
+
+def print_caveats(warnings: Iterable[Mapping[str, Any]], notes: Iterable[str] = ()) -> None:
+    """To stderr."""
+    sys.stdout.flush()
+    console = Console(stderr=True)
+    lines = [(f"warning [{each['code']}]:", "bold yellow", each["message"]) for each in warnings]
+    for label, style, message in [*lines, *(("note:", "bold", note) for note in notes)]:
+        console.print(Text.assemble((printable(label), style), " ", printable(message)), soft_wrap=True)
