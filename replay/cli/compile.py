@@ -1,3 +1,211 @@
+"""`synth`, `convert` and `compile`: three ways to write a recipe and compile it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from replay.cli.console import print_json, say
+from replay.errors import InputError
+from replay.printable import printable
+
 app = typer.Typer()
+
+_READING, _SHAPE, _FILTERS, _ARRIVALS = "Reading the source", "Shape", "Filters", "Arrivals"
+_DIST = "DIST is 512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N."
+_COMMAND_KEYS = {"output", "force", "as_json", "recipe"}
+_TOP_KEYS = {"tokenizer", "seed", "n", "rate", "arrival"}
+
+
+def _option(*names: str, help: str, metavar: str | None = None, panel: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+Output = Annotated[Path, _option("--output", "-o", metavar="TRACE", help="The trace to write.")]
+Force = Annotated[bool, _option("--force", help="Replace an existing file.")]
+AsJson = Annotated[bool, _option("--json", help="Print the summary as JSON.")]
+Tokenizer = Annotated[
+    str | None, _option("--tokenizer", metavar="T", help="The model's Hugging Face name or folder, or `words`.")
+]
+Count = Annotated[
+    int | None, _option("-n", "--num-prompts", metavar="N", help="How many requests; with turns, conversations.")
+]
+Seed = Annotated[int | None, _option("--seed", metavar="S", help="The same seed gives the same trace. Default 0.")]
+Model = Annotated[str | None, _option("--model", metavar="M", help="A model or LoRA adapter for every row.")]
+Tag = Annotated[str | None, _option("--tag", metavar="NAME", help="A traffic class for every row.")]
+Rate = Annotated[
+    float | None,
+    _option("--rate", "--request-rate", metavar="R", help="Requests, or conversations, a second.", panel=_ARRIVALS),
+]
+Arrival = Annotated[
+    str | None, _option("--arrival", metavar="KIND", help="poisson (default), constant or gamma:CV.", panel=_ARRIVALS)
+]
+ThinkTime = Annotated[
+    str | None, _option("--think-time", metavar="DIST", help="Seconds from a reply to the next turn.", panel=_SHAPE)
+]
+PrefixTokens = Annotated[
+    str | None, _option("--prefix-tokens", metavar="DIST", help="Add a shared prefix this long.", panel=_SHAPE)
+]
+Prefixes = Annotated[int | None, _option("--prefixes", metavar="N", help="How many prefixes. Default 1.", panel=_SHAPE)]
+PrefixPick = Annotated[
+    str | None, _option("--prefix-pick", metavar="HOW", help="even (default), zipf or zipf:EXPONENT.", panel=_SHAPE)
+]
+Text = Annotated[
+    Path | None, _option("--text", metavar="FILE", help="Cut generated text from this prose.", panel=_SHAPE)
+]
+
+
+def _filter(help: str) -> Any:
+    return _option(metavar="N", help=help, panel=_FILTERS)
+
+
+def _reading(*names: str, metavar: str | None = None, help: str) -> Any:
+    return _option(*names, metavar=metavar, help=help, panel=_READING)
+
+
+MaxTotal = Annotated[int | None, _filter("Skip requests with more, prompt and reply together.")]
+
+
+@app.command(
+    epilog=f"{_DIST}\n\nExample: replay synth -o trace.parquet --tokenizer gpt2 -n 500 "
+    "--input-tokens normal:2048,512 --output-tokens 128 --rate 5"
+)
+def synth(
+    context: typer.Context,
+    output: Output,
+    n: Count,
+    input_tokens: Annotated[str, _option(metavar="DIST", help="Tokens in each user message, after any prefix.")],
+    output_tokens: Annotated[str, _option(metavar="DIST", help="Tokens in each reply.")],
+    tokenizer: Tokenizer = None,
+    seed: Seed = None,
+    model: Model = None,
+    tag: Tag = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    rate: Rate = None,
+    arrival: Arrival = None,
+    turns: Annotated[str | None, _option(metavar="DIST", help="Turns a conversation. Default 1.", panel=_SHAPE)] = None,
+    think_time: ThinkTime = None,
+    prefix_tokens: PrefixTokens = None,
+    prefixes: Prefixes = None,
+    prefix_pick: PrefixPick = None,
+    text: Text = None,
+    max_total_tokens: MaxTotal = None,
+) -> None:
+    """Make a trace of generated prompts with exact lengths."""
+    _compile(_recipe(context.params), output, force, as_json)
+
+
+@app.command(
+    epilog=f"{_DIST}\n\nExample: replay convert sharegpt.json -o trace.parquet --tokenizer gpt2 -n 500 --rate 5"
+)
+def convert(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a folder, a trace, or hf:NAME.")],
+    output: Output,
+    tokenizer: Tokenizer = None,
+    n: Count = None,
+    repeat: Annotated[bool, _option("--repeat", help="Reuse prompts if -n asks for more than there are.")] = False,
+    seed: Seed = None,
+    model: Model = None,
+    tag: Tag = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    rate: Rate = None,
+    arrival: Arrival = None,
+    turns: Annotated[
+        str | None, _option(metavar="first|all", help="A chat's first exchange (default), or all.", panel=_SHAPE)
+    ] = None,
+    think_time: ThinkTime = None,
+    output_tokens: Annotated[
+        str | None, _option(metavar="DIST", help="Reply lengths, in place of the source's.", panel=_SHAPE)
+    ] = None,
+    prefix_tokens: PrefixTokens = None,
+    prefixes: Prefixes = None,
+    prefix_pick: PrefixPick = None,
+    text: Text = None,
+    window: Annotated[
+        str | None, _option(metavar="START,END", help="Keep these times: 600,900 or 2h,3h.", panel=_FILTERS)
+    ] = None,
+    min_input_tokens: Annotated[int | None, _filter("Skip shorter prompts.")] = None,
+    max_input_tokens: Annotated[int | None, _filter("Skip longer prompts.")] = None,
+    min_output_tokens: Annotated[int | None, _filter("Skip shorter replies.")] = None,
+    max_output_tokens: Annotated[int | None, _filter("Skip longer replies.")] = None,
+    max_total_tokens: MaxTotal = None,
+    format: Annotated[str | None, _reading(metavar="F", help="Only if it is recognised wrongly.")] = None,
+    columns: Annotated[
+        list[str] | None,
+        _reading(
+            "--column",
+            metavar="ROLE=NAME",
+            help="Name a column; repeatable. Roles: prompt, reply, system, messages, time, input_tokens, "
+            "output_tokens, blocks, session, model, tag.",
+        ),
+    ] = None,
+    time_unit: Annotated[str | None, _reading(metavar="UNIT", help="Of numeric times: s, ms, us or ns.")] = None,
+    date_order: Annotated[str | None, _reading(metavar="dmy|mdy", help="For dates such as 01/02/2024.")] = None,
+    block_tokens: Annotated[int | None, _reading(metavar="N", help="Tokens that each block id stands for.")] = None,
+    split: Annotated[str | None, _reading(metavar="NAME", help="Of a Hugging Face dataset. Default train.")] = None,
+    config: Annotated[str | None, _reading(metavar="NAME", help="Of a Hugging Face dataset.")] = None,
+    encoding: Annotated[str | None, _reading(metavar="NAME", help="If not UTF-8 or UTF-16: cp1252, say.")] = None,
+    skip_bad_rows: Annotated[bool, _reading("--skip-bad-rows", help="Count malformed rows and go on.")] = False,
+) -> None:
+    """Make a trace of a chat dataset, a file of prompts, a production log or another trace."""
+    if malformed := [pair for pair in columns or () if "=" not in pair]:
+        raise InputError(f"--column {malformed[0]} names no role. Write ROLE=NAME, such as prompt={malformed[0]}.")
+    named = dict(pair.split("=", 1) for pair in columns or ())
+    _compile(_recipe(context.params | {"columns": named}), output, force, as_json)
+
+
+@app.command("compile", epilog="Example: replay compile traces/chat.toml -o trace.parquet --tokenizer gpt2")
+def compile_recipe(
+    context: typer.Context,
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A TOML file; docs/recipes.md has its keys.")],
+    output: Output,
+    tokenizer: Tokenizer = None,
+    n: Count = None,
+    seed: Seed = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    rate: Rate = None,
+    arrival: Arrival = None,
+) -> None:
+    """Make a trace from a recipe that mixes classes of traffic. Flags replace the recipe's values."""
+    overrides = _given(context.params) | ({} if rate is None else {"stages": []})
+    _compile(recipe, output, force, as_json, overrides)
+
+
+def _given(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were passed, which are named as the recipe's keys are."""
+    given = {key: value for key, value in params.items() if key not in _COMMAND_KEYS and value is not None}
+    return given | ({"rate": None} if given.get("rate") == float("inf") else {})  # vLLM's way to say all at once
+
+
+def _recipe(params: Mapping[str, Any]) -> dict[str, Any]:
+    given = _given(params)
+    traffic = {key: value for key, value in given.items() if key not in _TOP_KEYS}
+    return {key: value for key, value in given.items() if key in _TOP_KEYS} | {"traffic": [traffic]}
+
+
+def _compile(
+    recipe: Path | dict[str, Any], output: Path, force: bool, as_json: bool, overrides: dict[str, Any] | None = None
+) -> None:
+    from replay.cli.steps import showing_steps
+    from replay.compile.trace import compile_trace
+
+    with showing_steps() as progress:
+        done = compile_trace(recipe, output, force=force, overrides=overrides, progress=progress)
+    for note in done.notes:
+        say(f"note: {note}")
+    if as_json:
+        print_json(vars(done) | {"path": str(output)})
+        return
+    grouped = f" in {done.conversations:,} conversations" if done.conversations < done.requests else ""
+    timing = f"over {done.span_s:,.3f} s" if done.span_s else "all due at once"
+    print(
+        printable(
+            f"Wrote {output}: {done.requests:,} requests{grouped}, {done.total_input_tokens:,} input and "
+            f"{done.total_output_tokens:,} output tokens, {timing}."
+        )
+    )

@@ -1,0 +1,49 @@
+"""When conversations start."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import numpy.typing as npt
+
+from replay.compile.draws import Stream, gap_variation, gaps
+from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage
+from replay.errors import InputError
+
+LATEST_NS = 10 * 365 * 86_400 * 10**9
+
+
+def arrivals_ns(recipe: Recipe, count: int | None) -> npt.NDArray[np.int64]:
+    """`count` times at the recipe's rate, the first at 0; with no count, as many as its stages hold."""
+    spaced = gaps(gap_variation(recipe.arrival or "poisson"), Stream(f"{recipe.seed}/arrivals"))
+    beats = itertools.accumulate(spaced, initial=0.0)  # the times at a rate of 1
+    if sum(_expected(stage) for stage in recipe.stages) > MOST_CONVERSATIONS and count is None:
+        raise InputError(f"The stages hold over {MOST_CONVERSATIONS:,} arrivals. Shorten them or lower their rates.")
+    rate = recipe.rate
+    seconds = (beat / rate for beat in beats) if rate else _through_stages(beats, recipe.stages)
+    times = np.fromiter(itertools.islice(seconds, count), np.float64)
+    if len(times) < (count or 1):
+        cure = "Lengthen them or raise their rates" + (", or lower -n." if count else ".")
+        raise InputError(f"The stages hold {len(times):,} arrivals, and {count or 1:,} are needed. {cure}")
+    if times[-1] > LATEST_NS / 1e9:
+        raise InputError("At this rate the trace would last over ten years. Raise --rate.")
+    return np.rint(times * 1e9).astype(np.int64)
+
+
+def _expected(stage: Stage) -> float:
+    return sum(stage.rates) / 2 * stage.seconds
+
+
+def _through_stages(beats: Iterator[float], stages: list[Stage]) -> Iterator[float]:
+    """Each beat falls where the area under the rate's curve reaches it."""
+    start_s, passed, beat = 0.0, 0.0, next(beats)
+    for stage in stages:
+        first, last = stage.rates
+        slope, expected = (last - first) / stage.seconds, _expected(stage)
+        while (area := max(0, beat - passed)) < expected - 1e-9:
+            rate_then = math.sqrt(max(0, first * first + 2 * slope * area))
+            yield start_s + (2 * area / (first + rate_then) if area else 0)
+            beat = next(beats)
+        start_s += stage.seconds
+        passed += expected

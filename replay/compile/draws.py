@@ -1,0 +1,184 @@
+"""Seeded random values that are the same on any machine.
+
+NumPy keeps PCG64's raw integers stable but not its distributions, so everything here is made from the former.
+"""
+
+import bisect
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+MOST_TOKENS = 10_000_000  # in one prompt or reply
+_MOST_THINK_S = 86_400
+_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_NORMAL = NormalDist()
+
+Curve = Callable[[float], float]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A named source of random values. Drawing from one changes no other."""
+
+    name: str
+
+    def __truediv__(self, name: object) -> "Stream":
+        return Stream(f"{self.name}/{name}")
+
+    @property
+    def key(self) -> int:
+        return xxhash.xxh3_64_intdigest(self.name.encode())
+
+    def uniforms(self) -> Iterator[float]:
+        """Endless values strictly between 0 and 1."""
+        bits = np.random.PCG64(self.key)
+        while True:
+            yield from (((bits.random_raw(256) >> 12) + 0.5) / 2**52).tolist()
+
+    def shuffled(self, count: int) -> npt.NDArray[np.intp]:
+        return np.argsort(np.random.PCG64(self.key).random_raw(count), kind="stable")
+
+
+def seconds(text: str) -> float:
+    """A duration such as `90`, `500ms` or `2h`."""
+    match = re.fullmatch(r"(.*?)\s*(ms|s|min|m|h|d)?", text.strip(), re.DOTALL)
+    assert match
+    return _number(match[1]) * _SECONDS[match[2] or "s"]
+
+
+def _number(text: str) -> float:
+    try:
+        if 0 <= (value := float(text)) < 1e15:
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"{text.strip()!r} is not a number from 0 to 1e15")
+
+
+def _uniform(low: float, high: float) -> tuple[Curve, Curve]:
+    return lambda x: min(1, max(0, (x - low) / (high - low))), lambda p: low + p * (high - low)
+
+
+def _normal(mean: float, sd: float) -> tuple[Curve, Curve]:
+    normal = NormalDist(mean, sd)
+    return normal.cdf, normal.inv_cdf
+
+
+def _lognormal(mean: float, sd: float) -> tuple[Curve, Curve]:
+    variance = math.log1p((sd / mean) ** 2)
+    logs = NormalDist(math.log(mean) - variance / 2, math.sqrt(variance))
+    return lambda x: logs.cdf(math.log(x)) if x > 0 else 0, lambda p: math.exp(logs.inv_cdf(p))
+
+
+_SHAPES = {"uniform": _uniform, "normal": _normal, "lognormal": _lognormal}  # each gives its CDF and the inverse
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Whole numbers from `low` to `high`: tokens, or milliseconds."""
+
+    low: int
+    high: int
+    quantile: Curve
+
+    def draws(self, stream: Stream) -> Iterator[int]:
+        return (min(self.high, max(self.low, round(self.quantile(p)))) for p in stream.uniforms())
+
+
+def lengths(spec: str | int) -> Distribution:
+    return _distribution(str(spec), _number, 1, MOST_TOKENS)
+
+
+def pauses_ms(spec: str | float) -> Distribution:
+    return _distribution(str(spec), lambda text: round(seconds(text) * 1000), 0, _MOST_THINK_S * 1000)
+
+
+def _distribution(spec: str, number: Callable[[str], float], low: int, high: int) -> Distribution:
+    shape, _, arguments = spec.lower().replace(" ", "").rpartition(":")
+    values = []
+    for argument in arguments.split(","):
+        if argument.startswith("min="):
+            low = max(low, math.ceil(number(argument[4:])))
+        elif argument.startswith("max="):
+            high = min(high, math.floor(number(argument[4:])))
+        else:
+            values.append(number(argument))
+    if shape and shape not in _SHAPES:
+        raise ValueError(f"{shape!r} is not a known distribution")
+    if len(values) != (2 if shape else 1):
+        raise ValueError(f"{shape} takes two numbers" if shape else "several numbers need a distribution's name")
+    first, second = values[0], values[-1]
+    if not shape or second == (first if shape == "uniform" else 0):
+        if not low <= first <= high or first % 1:
+            raise ValueError(f"it must be a whole number from {low:,} to {high:,}")
+        return Distribution(int(first), int(first), lambda _: first)
+    if shape == "uniform":
+        if first > second:
+            raise ValueError("the lower end comes first")
+        first, second = math.ceil(first) - 0.5, math.floor(second) + 0.5  # so that the ends are as likely as the rest
+    try:
+        cdf, inverse = _SHAPES[shape](first, second)
+        below, within = cdf(low - 0.5), cdf(high + 0.5) - cdf(low - 0.5)
+    except (ArithmeticError, ValueError):
+        raise ValueError(f"no {shape} distribution has these figures") from None
+    if within < 1e-6:
+        raise ValueError(f"next to none of its values lie from {low:,} to {high:,}")
+    # Drawing from the allowed part alone gives what drawing again would, with no loop.
+    return Distribution(low, high, lambda p: inverse(min(below + p * within, 1 - 2**-53)))
+
+
+def gap_variation(spec: str) -> float:
+    """The coefficient of variation of the gaps of an arrival process."""
+    name, _, argument = spec.lower().strip().partition(":")
+    if name == "gamma" and argument:
+        if not 0.01 <= (variation := _number(argument)) <= 20:
+            raise ValueError("its CV must be from 0.01 to 20")
+        return variation
+    if argument or name not in ("constant", "poisson"):
+        raise ValueError("it is not a known arrival process")
+    return float(name == "poisson")
+
+
+def gaps(variation: float, stream: Stream) -> Iterator[float]:
+    """Endless gamma-distributed values with a mean of 1."""
+    if variation == 0:
+        return itertools.repeat(1.0)
+    uniforms = stream.uniforms()
+    exact = (-math.log(p) for p in uniforms) if variation == 1 else _gammas(variation**-2, uniforms)
+    return (round(gap * 2**24) / 2**24 for gap in exact)  # C libraries differ in a logarithm's last bit
+
+
+def _gammas(shape: float, uniforms: Iterator[float]) -> Iterator[float]:
+    """Marsaglia and Tsang's method for `shape` + 1, brought down by a uniform's root."""
+    d = shape + 2 / 3
+    for p, accept, lower in zip(uniforms, uniforms, uniforms, strict=True):
+        x = _NORMAL.inv_cdf(p)
+        v = (1 + x / math.sqrt(9 * d)) ** 3
+        if v > 0 and math.log(accept) < x * x / 2 + d * (1 - v + math.log(v)):
+            yield d * v * lower ** (1 / shape) / shape
+
+
+def zipf_exponent(spec: str) -> float | None:
+    """None for `even`."""
+    name, _, argument = spec.lower().strip().partition(":")
+    if name == "zipf":
+        return _number(argument or "1")
+    if name != "even" or argument:
+        raise ValueError("it is not a known way to pick")
+    return None
+
+
+def picks(count: int, exponent: float | None, stream: Stream) -> Iterator[int]:
+    """Endless numbers below `count`: by Zipf's law, or each once a round in a new order."""
+    if exponent is None:
+        rounds = ((stream / lap).shuffled(count).tolist() for lap in itertools.count())
+        return itertools.chain.from_iterable(rounds) if count > 1 else itertools.repeat(0)
+    bounds = list(itertools.accumulate(rank**-exponent for rank in range(1, count + 1)))
+    return (bisect.bisect_left(bounds, p * bounds[-1]) for p in stream.uniforms())

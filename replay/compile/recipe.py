@@ -1,0 +1,227 @@
+"""A recipe: everything that decides a trace. docs/recipes.md says what each key means."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from replay.compile import draws
+from replay.errors import InputError
+
+MOST_CONVERSATIONS = 100_000_000
+_MOST_RECIPE_BYTES = 1 << 20
+
+Count = Annotated[int, Meta(ge=1, le=MOST_CONVERSATIONS)]
+Limit = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Stage(_Table, frozen=True):
+    seconds: Positive
+    rate: float | tuple[float, float]  # constant, or a ramp's start and end
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        return self.rate if isinstance(self.rate, tuple) else (self.rate, self.rate)
+
+    def __post_init__(self) -> None:
+        # Not a `Meta`: one on a float in a union with a tuple corrupts memory in msgspec 0.23.
+        if not all(0 <= rate <= 1e9 for rate in self.rates):
+            raise ValueError("A rate must be from 0 to 1e9")
+
+
+class Traffic(_Table, frozen=True):
+    """One class of traffic: read from `source`, or else generated."""
+
+    share: Positive | None = None
+    tag: str | None = None
+    model: str | None = None
+    endpoint: Literal["chat", "completions"] | None = None
+
+    source: str | None = None
+    format: str | None = None
+    split: str | None = None
+    config: str | None = None
+    columns: dict[str, str] = {}
+    encoding: str | None = None
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    block_tokens: Count | None = None
+    window: str | None = None
+    skip_bad_rows: bool = False
+    repeat: bool = False
+
+    input_tokens: int | str | None = None
+    output_tokens: int | str | None = None
+    turns: int | str | None = None
+    think_time: float | str | None = None
+    prefix_tokens: int | str | None = None
+    prefixes: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    prefix_pick: str | None = None
+    text: str | None = None
+
+    min_input_tokens: Limit | None = None
+    max_input_tokens: Limit | None = None
+    min_output_tokens: Limit | None = None
+    max_output_tokens: Limit | None = None
+    max_total_tokens: Limit | None = None
+
+
+class Recipe(_Table, frozen=True):
+    traffic: Annotated[list[Traffic], Meta(min_length=1)]
+    tokenizer: str | None = None
+    seed: int = 0
+    n: Count | None = None
+    rate: Positive | None = None
+    arrival: str | None = None
+    stages: list[Stage] = []
+
+
+_KEYS = {*Recipe.__struct_fields__, *Traffic.__struct_fields__, *Stage.__struct_fields__}
+_READING = ("format", "split", "config", "columns", "encoding", "time_unit", "date_order", "block_tokens", "window")
+_DIST = "512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N"
+
+
+def flag(key: str) -> str:
+    return {"n": "-n", "columns": "--column"}.get(key, "--" + key.replace("_", "-"))
+
+
+def with_keys(message: str) -> str:
+    """A message for the author of a recipe: keys where it names flags."""
+    keys = {flag(key): f"`{key}`" for key in _KEYS - {"tokenizer"}}
+    return re.sub(r"(?<![\w/.-])--?[a-z][a-z-]*", lambda match: keys.get(match[0], match[0]), message)
+
+
+def window_ns(spec: str) -> tuple[int, int | None]:
+    """`START,END` in seconds from a source's first request. Either may be empty."""
+    ends = re.split(r"[,:]|\.\.", spec)
+    if len(ends) != 2:
+        raise ValueError("it needs a start and an end")
+    start, end = (round(draws.seconds(text) * 1e9) if text.strip() else None for text in ends)
+    if end is not None and end <= (start or 0):
+        raise ValueError("it must end after it starts")
+    return start or 0, end
+
+
+_SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
+    "input_tokens": (draws.lengths, _DIST),
+    "output_tokens": (draws.lengths, _DIST),
+    "prefix_tokens": (draws.lengths, _DIST),
+    "turns": (draws.lengths, "a number of turns, such as 3 or uniform:2,6"),
+    "think_time": (draws.pauses_ms, "up to a day, such as 2, 500ms, uniform:1,5 or lognormal:10,5"),
+    "prefix_pick": (draws.zipf_exponent, "even, zipf or zipf:EXPONENT"),
+    "arrival": (draws.gap_variation, "poisson, constant or gamma:CV"),
+    "window": (window_ns, "START,END from the first request, such as 600,900 or 2h,3h"),
+}
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The mapping in a TOML file, with its paths taken from the file's folder."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_RECIPE_BYTES + 1)
+        if len(data) > _MOST_RECIPE_BYTES:
+            raise ValueError("it is over 1 MiB")
+        recipe = tomllib.loads(data.decode(json.detect_encoding(data)))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name a recipe file.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a TOML recipe: {error}. Mend it; a dataset needs `replay convert`.") from None
+    classes = recipe.get("traffic")
+    for table in [recipe, *(classes if isinstance(classes, list) else [])]:
+        for key in ("tokenizer", "source", "text"):
+            if isinstance(table, dict) and isinstance(name := table.get(key), str):
+                table[key] = _beside(path, name, always=key != "tokenizer")
+    return recipe
+
+
+def _beside(recipe: Path, name: str, always: bool) -> str:
+    if name.startswith("hf:"):
+        return "hf:" + _beside(recipe, name[3:], always=False)
+    path = os.path.join(recipe.parent, os.path.expanduser(name))
+    return path if always or (name != "words" and os.path.exists(path)) else name
+
+
+def checked_recipe(mapping: Mapping[str, Any]) -> Recipe:
+    try:
+        recipe = msgspec.convert(json.loads(json.dumps(dict(mapping), default=_plain)), Recipe, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(_explained(str(error))) from None
+    if recipe.rate and recipe.stages:
+        raise InputError("--rate and stages both set the rate. Keep one of them.")
+    if recipe.arrival and not (recipe.rate or recipe.stages):
+        raise InputError("--arrival shapes the gaps at a rate, but there is none. Add --rate.")
+    _check_syntax(recipe, "arrival")
+    for traffic in recipe.traffic:
+        _check_traffic(traffic, counted=bool(recipe.n or recipe.stages))
+    if len({traffic.share is None for traffic in recipe.traffic}) > 1:
+        raise InputError("Only some classes of traffic have a `share`. Give one to each, or to none for equal parts.")
+    return recipe
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's numbers, which a caller in Python may well pass."""
+    return dict(value) if isinstance(value, Mapping) else value.item() if hasattr(value, "item") else str(value)
+
+
+def _explained(error: str) -> str:
+    problem, _, place = error.partition(" - at ")
+    place = place.strip("`$.")
+    if unknown := re.fullmatch("Object contains unknown field `(.*)`", problem, re.DOTALL):
+        if unknown[1] in _KEYS:
+            table = Traffic if unknown[1] in Traffic.__struct_fields__ else Recipe
+            cure = "Move it under [[traffic]]." if table is Traffic else "Move it to the top, above any [[table]]."
+        else:
+            close = difflib.get_close_matches(unknown[1].lower(), sorted(_KEYS), 1)
+            cure = f"Did you mean `{close[0]}`?" if close else "docs/recipes.md lists the keys."
+        return f"`{unknown[1]}` is not a key of {place or 'a recipe'}. {cure}"
+    key = place.rpartition(".")[2]
+    if key in ("", "traffic", "stages"):
+        return f"{problem}. A recipe has one or more [[traffic]] tables, and may have [[stages]]."
+    if problem.startswith("Invalid enum"):
+        choices = next(field.type for field in msgspec.structs.fields(Traffic) if field.name == key)
+        return f"{flag(key)} is not valid. Use one of {', '.join(get_args(get_args(choices)[0]))}."
+    return f"{flag(key) if key in _KEYS and 'stages' not in place else place} is not valid. {problem}."
+
+
+def _check_traffic(traffic: Traffic, counted: bool) -> None:
+    if traffic.source is None:
+        for key in ("input_tokens", "output_tokens"):
+            if getattr(traffic, key) is None:
+                raise InputError(f"Traffic with no source needs {flag(key)}: {_DIST}.")
+        for key in _READING:
+            if getattr(traffic, key):
+                raise InputError(f"{flag(key)} says how to read a source, but there is none. Add one, or remove it.")
+        if not counted:
+            raise InputError("Generated traffic has no end of its own. Set -n, or stages.")
+    elif traffic.input_tokens is not None:
+        raise InputError("A source has its own prompts. Remove --input-tokens, or filter with --max-input-tokens.")
+    elif traffic.turns not in (None, "first", "all"):
+        raise InputError(f"--turns {traffic.turns} is not valid for a source. Use first or all.")
+    if traffic.share and not counted:
+        raise InputError("A `share` needs a whole to be a share of. Set -n, or stages.")
+    if traffic.prefix_tokens is None and (traffic.prefixes or traffic.prefix_pick):
+        raise InputError("A pool of prefixes needs their length. Add --prefix-tokens.")
+    for key in Traffic.__struct_fields__:
+        if key in _SYNTAX and (key != "turns" or traffic.source is None):
+            _check_syntax(traffic, key)
+
+
+def _check_syntax(table: Recipe | Traffic, key: str) -> None:
+    parse, forms = _SYNTAX[key]
+    if (value := getattr(table, key)) is not None:
+        try:
+            parse(value)
+        except ValueError as error:
+            raise InputError(f"{flag(key)} {value} is not valid: {error}. Write {forms}.") from None

@@ -1,0 +1,157 @@
+"""Chooses, measures and filters the conversations of one class of traffic."""
+
+import itertools
+import operator
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from replay.compile.conversation import Conversation, Progress, Tally, Turn
+from replay.compile.draws import MOST_TOKENS, Stream
+from replay.compile.recipe import Traffic, flag, window_ns
+from replay.compile.shaping import generated, shaped
+from replay.compile.sources.read import read_source
+from replay.compile.spool import Spool
+from replay.compile.text import Prose, Words
+from replay.compile.tokenizer import Ids
+from replay.errors import InputError
+
+_BATCH = 128
+_MOST_FRUITLESS_DRAWS = 20_000
+_FILTERS: dict[str, tuple[Callable[[Turn], int], Callable[[int, int], bool], str]] = {
+    "min_input_tokens": (lambda turn: turn.input_tokens, operator.lt, "under"),
+    "max_input_tokens": (lambda turn: turn.input_tokens, operator.gt, "over"),
+    "min_output_tokens": (lambda turn: turn.output_tokens, operator.lt, "under"),
+    "max_output_tokens": (lambda turn: turn.output_tokens, operator.gt, "over"),
+    "max_total_tokens": (lambda turn: turn.input_tokens + turn.output_tokens, operator.gt, "over"),
+}
+
+
+@dataclass
+class Selection:
+    """One class of traffic on its way into a trace. `fill` leaves its conversations in the spool, in order."""
+
+    traffic: Traffic
+    stream: Stream
+    spool: Spool
+    tally: Tally
+    encode: Callable[[list[str]], list[Ids]]
+    writer: Callable[[], Words | Prose]  # made on first use: recorded text needs none
+    progress: Progress
+    recount: bool  # whether the counts in a trace of ours are another tokenizer's
+    offsets: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def fill(self, wanted: int | None) -> None:
+        if self.traffic.source is None:
+            self._keep(generated(self.traffic, self.stream), wanted, wanted)
+            return
+        candidates, timed = self._candidates()
+        sampled = wanted is not None and not timed
+        order = (self.stream / "sample").shuffled(len(candidates)) if sampled else np.arange(len(candidates))
+        kept = self._keep(map(self.spool.get, candidates[order].tolist()), wanted, wanted or len(candidates))
+        self.offsets = array("q", np.array(self.offsets)[np.argsort(order[kept])].tolist())
+        usable, skips = len(self.offsets), self.tally.skips()
+        if not usable or (usable < (wanted or 0) and not self.traffic.repeat):
+            raise InputError(self._too_few(usable, wanted))
+        if unused := len(candidates) - 1 - kept[-1] if usable == wanted else 0:
+            how = f"the earliest {usable:,}, to keep the recorded rate" if timed else f"a sample of {usable:,}"
+            self.tally.remarks[f"-n took {how}, and left {{}} more."] = unused
+        if skips:
+            self.tally.remarks[f"{usable:,} kept, {skips}."] = 1
+        self.tally.remarks["--repeat reused {} conversations, which warms the server's cache."] = (wanted or 0) - usable
+
+    def _candidates(self) -> tuple[np.ndarray, bool]:
+        """The spool's offsets of the source's conversations in order of time, and whether their times differ."""
+        start, end = window_ns(self.traffic.window or ",")
+        offsets, times, earliest, untimed = array("q"), array("q"), 2**63, 0
+        for conversation in read_source(self.traffic, self.tally, self.progress):
+            time = conversation.time_ns or 0
+            untimed += conversation.time_ns is None
+            earliest = min(earliest, time)
+            if end is not None and time - earliest >= end:  # late whatever follows, so it need not be kept
+                self.tally.skipped["outside --window"] += 1
+            else:
+                offsets.append(self.spool.put(conversation))
+                times.append(time)
+        if untimed and self.traffic.window:
+            raise InputError(f"{self.traffic.source} has no times for --window to cut by. Try --column time=NAME.")
+        if 0 < untimed < len(times):
+            raise InputError(f"Only some rows of {self.traffic.source} have times. Convert its files one by one.")
+        since = np.array(times, np.int64) - min(times, default=0)
+        order = np.argsort(since, kind="stable")
+        inside = order[(since[order] >= start) & (since[order] < (end or 2**63 - 1))]
+        self.tally.skipped["outside --window"] += len(order) - len(inside)
+        return np.array(offsets, np.int64)[inside], bool(since.any())
+
+    def _keep(self, candidates: Iterator[Conversation], wanted: int | None, total: int | None) -> list[int]:
+        """Spools the candidates that pass the filters, measuring no more than it must. Returns their positions."""
+        numbered = enumerate(shaped(candidates, self.traffic, self.stream, self.tally))
+        kept: list[int] = []
+        while batch := list(itertools.islice(numbered, _BATCH if wanted is None else min(_BATCH, wanted - len(kept)))):
+            self._measure([conversation for _, conversation in batch])
+            for position, conversation in batch:
+                if self._passes(conversation):
+                    kept.append(position)
+                    self.offsets.append(self.spool.put(conversation))
+            if self.traffic.source is None and position > _MOST_FRUITLESS_DRAWS + 1000 * len(kept):
+                raise InputError(f"Next to no lengths pass the filters ({self.tally.skips()}). Loosen them.")
+            self.progress("Measuring", len(kept) if wanted else position + 1, total)
+        return kept
+
+    def _measure(self, batch: list[Conversation]) -> None:
+        parts = [part for conversation in batch for part in conversation.parts]
+        for part in parts:
+            for passage in part.passages:
+                if isinstance(writer := self.writer(), Prose):
+                    writer.reserve(passage)
+            if part.passages and part.content:  # a shared prefix before a recorded system prompt
+                part.content, part.passages = f"{self.writer().write(part.passages)[0]}\n\n{part.content}", []
+        recorded = [part for part in parts if part.content]
+        replied = [turn for conversation in batch for turn in conversation.turns if turn.reply]
+        encoded = self.encode([part.content or "" for part in recorded] + [turn.reply or "" for turn in replied])
+        for part, ids in zip(recorded, encoded, strict=False):
+            part.ids = ids.tobytes()
+        for turn, ids in zip(replied, encoded[len(recorded) :], strict=True):
+            turn.reply, turn.output_tokens = None, len(ids)
+        for conversation in batch:
+            before = [0, *itertools.accumulate(part.tokens for part in conversation.parts)]
+            for turn in conversation.turns:
+                if self.recount or not turn.input_tokens:
+                    turn.input_tokens = before[turn.stop] - before[turn.start]
+
+    def _passes(self, conversation: Conversation) -> bool:
+        """Ends a conversation before its first turn that a filter refuses, so that it has no holes."""
+        for index, turn in enumerate(conversation.turns):
+            if reason := self._refusal(turn):
+                if index:
+                    cut = f"{{}} later turns were cut from their conversations, starting at one {reason}."
+                    self.tally.remarks[cut] += len(conversation.turns) - index
+                    del conversation.turns[index:]
+                else:
+                    self.tally.skipped[reason] += 1
+                return index > 0
+        return True
+
+    def _refusal(self, turn: Turn) -> str | None:
+        for key, (measure, beyond, side) in _FILTERS.items():
+            if (limit := getattr(self.traffic, key)) is not None and beyond(measure(turn), limit):
+                return f"{side} {flag(key)}"
+        if turn.input_tokens > MOST_TOKENS:
+            raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set --max-input-tokens.")
+        return None if turn.output_tokens else "with a reply of no tokens"
+
+    def _too_few(self, usable: int, wanted: int | None) -> str:
+        skips = f" ({skips})" if (skips := self.tally.skips()) else ""
+        has = f"{self.traffic.source} has {usable or 'no':{',' if usable else ''}} usable conversations{skips}"
+        if usable:
+            return (
+                f"{has}, but -n asks for {wanted:,}. Lower -n, or pass --repeat to reuse prompts "
+                "(which warms the server's cache)."
+            )
+        if any("--" in reason for reason in +self.tally.skipped):
+            return f"{has}. Loosen the flags named."
+        if any("reply" in reason for reason in +self.tally.skipped):
+            return f"{has}. With no replies to measure, pass --output-tokens DIST to supply their lengths."
+        return f"{has}. Check that it is the right file."

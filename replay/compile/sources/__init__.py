@@ -1,0 +1,1 @@
+"""Reads what users have: files to records, and records to conversations."""

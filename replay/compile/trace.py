@@ -1,0 +1,159 @@
+"""Compiles a recipe into a trace: select each class of traffic, lay all on one timeline, write the rows."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from replay.compile.arrivals import arrivals_ns
+from replay.compile.conversation import Progress, Tally
+from replay.compile.draws import Stream
+from replay.compile.prefixes import PrefixTree
+from replay.compile.recipe import Recipe, Traffic, checked_recipe, read_recipe, with_keys
+from replay.compile.rows import row_batches
+from replay.compile.selection import Selection
+from replay.compile.sources.traces import is_trace, tokenizer_of
+from replay.compile.spool import Spool
+from replay.compile.text import Prose, RuleBroken, Words
+from replay.compile.timeline import apportion, timeline
+from replay.compile.tokenizer import WORDS, Tokenizer, load_tokenizer
+from replay.errors import InputError, ReplayError
+from replay.trace.output import check_output
+from replay.trace.read import TraceFile
+from replay.trace.schema import TRACE_SCHEMA
+from replay.trace.write import write_file
+
+_SPOOL_MEMORY_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Compiled:
+    path: Path
+    requests: int
+    conversations: int
+    total_input_tokens: int
+    total_output_tokens: int
+    span_s: float
+    requests_hash: str
+    schedule_hash: str
+    notes: list[str]  # what was skipped or changed, and why
+
+
+def compile_trace(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    output: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress = lambda step, done, total: None,
+) -> Compiled:
+    """Writes the trace of a recipe: a TOML file, or a mapping of the same shape. Prints nothing.
+
+        compile_trace({"tokenizer": "words", "n": 100, "rate": 5,
+                       "traffic": [{"input_tokens": "uniform:64,512", "output_tokens": 128}]}, "trace.parquet")
+
+    `overrides` replace the recipe's top-level keys. Bad input raises `InputError`, and leaves no file.
+    """
+    path = Path(output)
+    check_output(path, force)
+    mapping = recipe if isinstance(recipe, Mapping) else read_recipe(Path(recipe))
+    try:
+        checked = checked_recipe({**mapping, **(overrides or {})})
+        # Beside the output, because the system's temporary folder is often held in memory.
+        with tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES, dir=path.parent) as scratch:
+            return _compile(checked, path, Spool(scratch), progress)
+    except InputError as error:
+        if isinstance(recipe, Mapping):
+            raise
+        raise InputError(f"{recipe}: {with_keys(str(error))}") from None
+    except OSError as error:
+        raise ReplayError(f"Cannot write beside {path}: {error.strerror}. Free some space there.") from None
+
+
+def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Compiled:
+    notes: list[str] = []
+    seed = Stream(str(recipe.seed))
+    starts_ns = arrivals_ns(recipe, recipe.n) if recipe.stages else None
+    total = recipe.n if starts_ns is None else len(starts_ns)
+    counts = apportion(total, [traffic.share or 1 for traffic in recipe.traffic]) if total else None
+
+    progress("Loading the tokenizer", 0, None)
+    name, tokenizer = _tokenizer(recipe, notes)
+    words = functools.cache(lambda: Words(tokenizer, seed / "words"))
+
+    def select(index: int, traffic: Traffic) -> Selection:
+        stream, tally, ours = seed / index, Tally(), is_trace(traffic)
+        text = traffic.text
+        prose = functools.cache(lambda: Prose(tokenizer, stream / "prose", Path(text or ""), tally))
+        recount = ours and name not in (None, tokenizer_of(traffic))
+        encode = words().encode if ours and not recount else tokenizer.encode
+        selection = Selection(traffic, stream, spool, tally, encode, prose if text else words, progress, recount)
+        if counts and not counts[index]:
+            notes.append(f"{_label(index, traffic)}: its share of {total:,} rounds to no request.")
+        else:
+            selection.fill(counts[index] if counts else None)
+        if text and selection.offsets and not prose.cache_info().currsize:
+            notes.append(f"{traffic.source} has text of its own, so --text was not used.")
+        return selection
+
+    selections = [select(index, traffic) for index, traffic in enumerate(recipe.traffic)]
+    counts = counts or [len(selection.offsets) for selection in selections]
+    if recipe.rate:
+        starts_ns = arrivals_ns(recipe, sum(counts))
+    entries = timeline(selections, counts, starts_ns, seed / "classes")
+
+    def write() -> dict[str, Any]:
+        metadata = {"tokenizer": name, "recipe": msgspec.to_builtins(recipe)}
+        return write_file(path, TRACE_SCHEMA, row_batches(entries, selections, PrefixTree(spool), progress), metadata)
+
+    try:
+        stored = write()
+    except RuleBroken:
+        stored = write()
+    if words.cache_info().currsize and words().checks_all:
+        notes.append(f"{name} does not count joined words one by one, so every generated prompt was encoded to fit.")
+    for index, selection in enumerate(selections):
+        notes += [f"{_label(index, selection.traffic)}: {note}" for note in selection.tally.notes()]
+    written = TraceFile(path)
+    return Compiled(
+        path,
+        requests=len(entries),
+        conversations=int((written.integers("turn") == 0).sum()),
+        total_input_tokens=int(written.integers("input_tokens").sum()),
+        total_output_tokens=int(written.integers("output_tokens").sum()),
+        span_s=int(entries[-1, 0] - entries[0, 0]) / 1e9,
+        requests_hash=stored["requests_hash"],
+        schedule_hash=stored["schedule_hash"],
+        notes=notes,
+    )
+
+
+def _label(index: int, traffic: Traffic) -> str:
+    return traffic.tag or traffic.source or f"Traffic {index + 1}"
+
+
+def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]:
+    """The name to store, and the tokenizer to count with. A trace of ours brings its counts, and can do without."""
+    stored = {tokenizer_of(traffic) for traffic in recipe.traffic if is_trace(traffic)}
+    counted = all(is_trace(traffic) and not traffic.prefix_tokens for traffic in recipe.traffic)
+    name = recipe.tokenizer or (stored.pop() if len(stored) == 1 else None)
+    try:
+        if name is None:
+            raise InputError(
+                "Lengths need a tokenizer. Pass --tokenizer with the Hugging Face name or folder of the model "
+                "that the server runs, or `words` for the simulated server."
+            )
+        return name, load_tokenizer(name)
+    except InputError:
+        if recipe.tokenizer or not counted:
+            raise
+    notes.append(
+        f"The trace's tokenizer {f'{name} cannot be loaded' if name else 'is not recorded'}, so prefix_tokens "
+        "is estimated from shared words. Pass --tokenizer for exact counts."
+    )
+    return name, WORDS
