@@ -1,6 +1,7 @@
 """Finds the results that a path names, and what their metadata says of how they were run."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,37 @@ def open_runs(path: str | Path) -> list[TraceFile]:
     return files
 
 
-def check_repeats(files: list[TraceFile]) -> dict[str, str]:
-    """The hashes that the runs share. Figures over runs of different work would describe none of them."""
-    first, *others = files
-    hashes = first.hashes()
-    for file in others:
-        differences = [f"`{name}`" for name, value in file.hashes().items() if value != hashes[name]]
-        if differences := differences or load_differences(first, file):
+@dataclass(frozen=True)
+class Workload:
+    """What the runs of a folder share, and the `notes` on what they do not."""
+
+    requests_hash: str
+    schedule_hashes: frozenset[str]
+    notes: list[str]
+
+
+def shared_workload(files: list[TraceFile]) -> Workload:
+    """Refuses runs of other requests or another load, since figures over those would describe none of them."""
+    first, hashes = files[0], [file.hashes() for file in files]
+    requests_hash, schedules = hashes[0]["requests_hash"], frozenset(each["schedule_hash"] for each in hashes)
+    varying = {"arrival times": len(schedules) > 1}
+    for file, own in zip(files, hashes, strict=True):
+        if (
+            differences := ["their requests"]
+            if own["requests_hash"] != requests_hash
+            else load_differences(first, file)
+        ):
             raise InputError(
                 f"{first.path} and {file.path} are not repeats of one run: they differ in {', '.join(differences)}. "
                 "Name one result, or give each workload and load a folder of its own."
             )
-    return hashes
+    for name in ("url", "model", *_WORK_SETTINGS):
+        varying[name] = len({json.dumps(recorded(file, "settings", name), sort_keys=True) for file in files}) > 1
+    names = ", ".join(
+        name for name, varies in varying.items() if varies and name != "salt"
+    )  # a new salt avoids the cache
+    notes = [f"The runs in {first.path.parent} count as repeats, though they differ in {names}."] if names else []
+    return Workload(requests_hash, schedules, notes)
 
 
 def recorded(file: TraceFile, *keys: str) -> Any:

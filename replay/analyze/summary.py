@@ -16,7 +16,7 @@ from replay.analyze.checks.timing import Timing
 from replay.analyze.figures import LATENCIES, Figures, per_second
 from replay.analyze.groups import Layout, survey
 from replay.analyze.rows import METRIC_COLUMNS, Rows, read_rows
-from replay.analyze.runs import check_repeats, open_runs, recorded
+from replay.analyze.runs import open_runs, recorded, shared_workload
 from replay.analyze.slo import Slo
 from replay.trace.read import TraceFile
 
@@ -35,10 +35,11 @@ def summarize(
     files = open_runs(result)
     if not Path(result).is_dir():
         return summarize_run(files[0], objective, window_s)
-    check_repeats(files)
+    notes = shared_workload(files).notes
     runs = [summarize_run(file, objective, window_s) for file in files]
     figures = _measure(files, [survey(file, window_s) for file in files], objective)
-    return {"path": str(result), **figures, **pooled_findings(runs), "runs": runs}
+    findings = pooled_findings(runs)
+    return {"path": str(result), **figures, **findings, "notes": notes + findings["notes"], "runs": runs}
 
 
 def summarize_run(file: TraceFile, slo: Slo | None, window_s: tuple[float, float] | None = None) -> dict[str, Any]:

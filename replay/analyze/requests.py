@@ -1,0 +1,49 @@
+"""A run as one record a request, for the views that need all requests at once: pairs and charts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from replay.analyze.groups import NO_TAG
+from replay.analyze.rows import METRIC_COLUMNS, read_rows
+from replay.analyze.slo import Slo
+from replay.trace.read import TraceFile
+
+Records = npt.NDArray[Any]
+
+_IDS = ("request_id", "session_id", "turn")
+_STORED = ("input_tokens", "output_tokens", "scheduled_ns", "sent_ns", "first_token_ns", "end_ns")
+_DERIVED = ("ttft", "tpot", "e2el", "tokens_in", "tokens_out")
+_RECORD = np.dtype(
+    [
+        *((name, np.int64) for name in (*_IDS, "tag", "output")),
+        *((name, np.float64) for name in (*_STORED, *_DERIVED)),
+        *((name, bool) for name in ("ok", "failed", "good")),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Requests:
+    records: Records  # in file order; `tag` indexes `tags`, and `output` stands for the output's hash, 0 if unknown
+    tags: list[str]
+
+
+def load_requests(file: TraceFile, slo: Slo | None = None) -> Requests:
+    records, start = np.zeros(file.num_rows, _RECORD), 0
+    tags: dict[str, int] = {}
+    for rows in read_rows(file, [*METRIC_COLUMNS, *_IDS, "tag", "output_hash"]):
+        part, start = records[start : start + len(rows)], start + len(rows)
+        for name in _IDS:
+            part[name] = rows.integers(name)
+        for name in _STORED:
+            part[name] = rows[name]
+        for name in (*_DERIVED, "ok", "failed"):
+            part[name] = getattr(rows, name)
+        part["good"] = rows.meets(slo) if slo else False
+        labels, codes = rows.labels("tag")
+        part["tag"] = np.array([tags.setdefault(NO_TAG if tag is None else tag, len(tags)) for tag in labels])[codes]
+        part["output"] = [hash(text) if text else 0 for text in rows.batch["output_hash"].to_pylist()]
+    return Requests(records, list(tags))
