@@ -1,3 +1,97 @@
+"""`replay run` and `replay recover`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from replay.cli.console import print_json, say
+from replay.cli.options import load_flags, option, settings_flags, takes
+from replay.errors import InputError, ReplayError
+from replay.run.settings import Load, Settings
+
 app = typer.Typer()
+
+_MAIN = "Main"
+Url = Annotated[str | None, option(_MAIN, "URL", "The server. Default: OPENAI_BASE_URL.", "--url", "--base-url")]
+Force = Annotated[bool, option(_MAIN, None, "Replace the result if it exists.", "--force")]
+Json = Annotated[bool, option(_MAIN, None, "Print the report as JSON.", "--json")]
+
+
+@app.command(epilog="Example: replay run chat.parquet --url http://localhost:8000 -o a.parquet --concurrency 16")
+@takes("settings", settings_flags)
+@takes("load", load_flags)
+def run(
+    trace: Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")],
+    output: Annotated[Path, option(_MAIN, "RESULT", "Where the result goes.", "-o", "--output")],
+    load: Load,
+    settings: Settings,
+    url: Url = None,
+    fresh_cache: Annotated[
+        bool, option(_MAIN, None, "Avoid what earlier runs left in its prefix cache.", "--fresh-cache")
+    ] = False,
+    max_error_rate: Annotated[str, option(_MAIN, "SHARE", "Exit 1 if more fail.", show_default=True)] = "1%",
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Replay a trace on a server, and store the timings beside its rows.
+
+    The key comes from OPENAI_API_KEY.
+    """
+    from replay.cli.live import live_view
+    from replay.run.driver import run
+
+    tolerated = _share(max_error_rate)
+    with live_view() as watcher:
+        run(trace, output, replace(settings, url=url, load=load, fresh_cache=fresh_cache), watcher, force)
+    summary = _show(output, as_json)
+    stopped = summary["stopped"] or {"reason": None}
+    if stopped["reason"] == "interrupted":
+        raise typer.Exit(130)
+    if stopped["reason"] not in (None, "duration"):
+        raise ReplayError(f"The run stopped early: {stopped['message']}")
+    if summary["error_rate"] > tolerated:
+        raise ReplayError(
+            f"{summary['error_rate']:.1%} of the requests failed, over --max-error-rate {max_error_rate}."
+        )
+
+
+@app.command(epilog="Example: replay recover a.parquet")
+def recover(
+    result: Annotated[Path, typer.Argument(help="The -o of the run that died.", metavar="RESULT")],
+    trace: Annotated[Path | None, option(_MAIN, "TRACE", "Where the run's trace is now, if it has moved.")] = None,
+    as_json: Json = False,
+    force: Force = False,
+) -> None:
+    """Finish the result of a killed run from its journal."""
+    from replay.trace.result import recover
+
+    result = result.with_suffix("") if result.suffix == ".journal" else result
+    recover(result, trace, force)
+    _show(result, as_json)
+
+
+def _show(result: Path, as_json: bool) -> dict[str, Any]:
+    from replay.analyze.summary import summarize
+    from replay.render.report import print_report
+    from replay.render.terminal import print_caveats
+
+    say(f"Wrote {result}.")
+    summary = summarize(result)
+    if as_json:
+        print_caveats(summary["warnings"], summary["notes"])
+        print_json(summary)
+    else:
+        print_report(summary)
+    return summary
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"--max-error-rate is {text!r}. Give a share, such as 5% or 0.05.")
+    return share

@@ -5,11 +5,13 @@ Workers import this, so it leaves pyarrow unloaded.
 """
 
 import enum
+import fcntl
+import os
 import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 
@@ -88,3 +90,36 @@ def payload_at(file: BinaryIO, offset: int) -> bytes:
     file.seek(offset)
     length, _ = _PREFIX.unpack(file.read(_PREFIX.size))
     return file.read(length)[_KEY.size :]
+
+
+def open_locked(path: Path, mode: Literal["rb", "xb"]) -> BinaryIO:
+    """Opens a journal that no run is writing. The lock goes with the process, however it ends."""
+    try:
+        file = path.open(mode)
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}. Choose another output, or mend that.") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise InputError(f"A run is still writing {path}. Wait for it to end, or stop it with Ctrl-C.") from None
+    except OSError:
+        pass  # a file system without locks
+    return file
+
+
+class JournalWriter:
+    """Hands frames straight to the system, so that they outlive this process."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open_locked(path, "xb")
+        self._unwritten = bytearray()
+
+    def append(self, data: bytes) -> None:
+        """Raises OSError if the disk is full. What did not fit is tried again with the next call."""
+        self._unwritten += data
+        while self._unwritten:
+            del self._unwritten[: os.write(self._file.fileno(), self._unwritten)]
+
+    def close(self) -> None:
+        self._file.close()

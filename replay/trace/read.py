@@ -19,7 +19,6 @@ from replay.trace.journal import journal_path
 from replay.trace.schema import FORMAT_VERSION, KNOWN_FEATURES, METADATA_KEY, OUTCOME_SCHEMA, TRACE_SCHEMA
 
 _ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
-_MOST_BATCH_ROWS = 8192
 
 
 class TraceFile:
@@ -60,7 +59,9 @@ class TraceFile:
     def schema(self, columns: Sequence[str] | None = None) -> pa.Schema:
         return pa.schema([KNOWN_FIELDS.get(name) or self._stored.field(name) for name in columns or self.columns])
 
-    def batches(self, columns: Sequence[str] | None = None, batch_bytes: int = 2 << 20) -> Iterator[pa.RecordBatch]:
+    def batches(
+        self, columns: Sequence[str] | None = None, batch_bytes: int = 2 << 20, most_rows: int = 8192
+    ) -> Iterator[pa.RecordBatch]:
         """The rows in file order, about `batch_bytes` at a time. Only the columns named are read."""
         schema = self.schema(columns)
         stored = self._sources(schema.names)
@@ -68,7 +69,7 @@ class TraceFile:
             seen = 0
             for index in range(self._footer.num_row_groups):
                 rows = self._footer.row_group(index).num_rows
-                size = max(1, min(_MOST_BATCH_ROWS, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
+                size = max(1, min(most_rows, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
                 for batch in self._parquet.iter_batches(size, [index], stored, use_threads=False):
                     seen += len(batch)
                     yield conform(batch, schema)

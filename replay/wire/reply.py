@@ -76,6 +76,13 @@ class Reply:
             raise StreamError("the reply is not an event stream", stray)
         raise StreamError(f"the stream ended after {len(self.chunk_ns)} events of output, with no finish reason")
 
+    def whole_text(self) -> str:
+        try:
+            return self.text.decode()
+        except UnicodeDecodeError:  # surrogates: a pair that two events split is joined, a lone one replaced
+            halves = self.text.decode("utf-8", "surrogatepass").encode("utf-16", "surrogatepass")
+            return halves.decode("utf-16", "replace")
+
     def token_counts(self) -> tuple[int | None, int | None, int | None]:
         """Input, output and cached tokens by the server's count."""
         details = self.usage.get("prompt_tokens_details")

@@ -1,0 +1,270 @@
+"""The Linux transport: its own sockets in one epoll, and arrival times from the kernel."""
+
+import contextlib
+import gc
+import select
+import socket
+from collections import deque
+from time import monotonic_ns
+
+from replay.errors import ReplayError
+from replay.run.call import Call
+from replay.run.connection import Address, Connection
+from replay.run.messages import Route
+from replay.run.stamps import Stamps, ask_for_stamps
+from replay.run.transport import (
+    LONGEST_SLEEP_NS,
+    MOST_IDLE_NS,
+    PROOF_OF_KEEP_ALIVE_NS,
+    describe,
+    fail_to_connect,
+    tls_context,
+)
+from replay.wire.body import PATHS
+
+_SPIN_NS = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
+_ONE_READ_NS = 15_000  # no read begins this close to a send
+_LEAD_NS = 50_000_000
+_NEXT_ADDRESS_NS = 300_000_000
+_SELECT_LIMIT = 1024
+
+
+class KernelTransport:
+    def __init__(self, route: Route) -> None:
+        target = route.target
+        self.ended: deque[Call] = deque()
+        self.lead_ns = _LEAD_NS
+        self._host = target.host
+        self._addresses = _resolve(target.host, target.port)  # the first is the one that last worked
+        self._address_proven = False
+        self._tls = tls_context(route) if target.tls else None
+        self._heads = {path: _head(route, path) for path in PATHS.values()}
+        self._stamps = Stamps()
+        self._epoll = select.epoll()
+        self._connections: dict[int, Connection] = {}
+        self._ready: list[Connection] = []  # what the last look at the sockets found, and is still to be read
+        self._looked_ns = self._empty_ns = monotonic_ns()
+        self._carrying: dict[Call, Connection] = {}
+        self._writing: set[Connection] = set()
+        # Dictionaries as sets in order of age.
+        self._opening: dict[Connection, list[Address]] = {}  # with the addresses that are left to try
+        self._spare: dict[Connection, None] = {}  # those of them that no call waits for
+        self._idle: dict[Connection, None] = {}
+        self._on_trial: dict[Connection, None] = {}  # idle, but the server may be about to close them
+        self._keeps_alive = False
+        self._no_spares_until_ns = 0
+        # The kernel turns stamping on a moment after the first socket asks for it, and off again with the last.
+        self._stamping = socket.socket()
+        ask_for_stamps(self._stamping)
+        self._collecting = gc.isenabled()
+        gc.disable()  # nothing here makes cycles, and a collection would hold up a send
+
+    @property
+    def unstamped_reads(self) -> int:
+        return self._stamps.missing
+
+    def prepare(self, upcoming: int) -> bool:
+        now_ns = monotonic_ns()
+        if self._on_trial and now_ns - (oldest := next(iter(self._on_trial))).since_ns > PROOF_OF_KEEP_ALIVE_NS:
+            self._serve(oldest)
+            if oldest.open:
+                self._keeps_alive = True
+                self._idle, self._on_trial = self._on_trial | self._idle, {}
+            return True
+        if self._idle and now_ns - (oldest := next(iter(self._idle))).since_ns > MOST_IDLE_NS:
+            self._close(oldest)
+            return True
+        if not self._address_proven:
+            for connection, untried in self._opening.items():
+                if untried and now_ns - connection.since_ns > _NEXT_ADDRESS_NS:
+                    self._lose(connection, TimeoutError("no answer"))
+                    return True
+        if len(self._idle) + len(self._spare) < upcoming and now_ns >= self._no_spares_until_ns:
+            self._connect(self._addresses, None)
+            return True
+        return False
+
+    def connecting(self) -> bool:
+        return bool(self._opening)
+
+    def send(self, call: Call) -> None:
+        while self._idle:
+            connection = next(reversed(self._idle))
+            self._serve(connection)  # the server may have closed it since the last look
+            if connection.open and connection.since_ns + MOST_IDLE_NS > call.started_ns:
+                del self._idle[connection]
+                return self._request(connection, call)
+            self._close(connection)
+        if not self._spare:
+            return self._connect(self._addresses, call)
+        connection = next(iter(self._spare))
+        del self._spare[connection]
+        connection.call, self._carrying[call] = call, connection
+
+    def poll(self, until_ns: int) -> None:
+        ready = self._ready
+        if not ready and not self._look():
+            return self._sleep(min(until_ns - self._looked_ns - _SPIN_NS, LONGEST_SLEEP_NS))
+        until_ns -= _ONE_READ_NS
+        while ready and not self.ended and monotonic_ns() < until_ns:
+            self._serve(ready.pop())
+
+    def catch_up(self) -> None:
+        if self._ready or self._look():
+            while self._ready:
+                self._serve(self._ready.pop())
+
+    def abort(self, call: Call) -> None:
+        self._close(self._carrying.pop(call))
+        self.ended.append(call)
+
+    def close(self) -> None:
+        for connection in list(self._connections.values()):
+            self._close(connection)
+        self._stamping.close()
+        self._epoll.close()
+        if self._collecting:
+            gc.enable()
+
+    def _look(self) -> bool:
+        # A socket that this look finds was empty at the last one, or has been read since.
+        self._empty_ns, self._looked_ns = self._looked_ns, monotonic_ns()
+        events = self._epoll.poll(0, len(self._connections) + 1)
+        if events:
+            self._stamps.watch_for_step()
+            self._ready += [self._connections[fd] for fd, _ in reversed(events)]
+        return bool(events)
+
+    def _sleep(self, duration_ns: int) -> None:
+        if duration_ns <= 0:
+            return
+        if self._epoll.fileno() < _SELECT_LIMIT:  # select counts microseconds, epoll only milliseconds
+            select.select([self._epoll], [], [], duration_ns / 1e9)
+        else:
+            self._epoll.poll(duration_ns // 1_000_000 / 1000, 1)
+
+    def _serve(self, connection: Connection) -> None:
+        """Does what its socket is ready for."""
+        try:
+            if not connection.open:
+                if connection in self._opening:  # else it was closed since the look
+                    self._establish(connection)
+                return
+            if connection.unwritten:
+                connection.write()
+                self._watch_writes(connection)
+            connection.read(self._empty_ns)
+        except OSError as error:
+            return self._lose(connection, error)
+        if (call := connection.call) and call.status:
+            self._release(connection, call)
+
+    def _connect(self, addresses: list[Address], call: Call | None) -> None:
+        try:
+            connection = Connection(addresses[0], self._stamps, self._tls, self._host)
+        except OSError as error:
+            return self._try_next(addresses[1:], call, error)
+        self._connections[connection.fd], self._opening[connection] = connection, addresses[1:]
+        if call:
+            connection.call, self._carrying[call] = call, connection
+        else:
+            self._spare[connection] = None
+        try:
+            connection.connect()
+            self._epoll.register(connection.fd, select.EPOLLIN | select.EPOLLOUT)
+            self._writing.add(connection)
+        except OSError as error:
+            self._lose(connection, error)
+
+    def _try_next(self, addresses: list[Address], call: Call | None, error: OSError) -> None:
+        if addresses:
+            self._connect(addresses, call)
+        elif call:
+            fail_to_connect(call, error, monotonic_ns())
+            self._carrying.pop(call, None)
+            self.ended.append(call)
+        else:
+            self._no_spares_until_ns = monotonic_ns() + _LEAD_NS
+
+    def _establish(self, connection: Connection) -> None:
+        connection.establish()
+        self._watch_writes(connection)
+        if not connection.open:
+            return
+        del self._opening[connection]
+        self._addresses.sort(key=lambda address: address != connection.address)
+        self._address_proven = True
+        now_ns = monotonic_ns()
+        self.lead_ns = _LEAD_NS + min(2 * (now_ns - connection.since_ns), MOST_IDLE_NS // 4)
+        connection.since_ns = now_ns
+        if connection.call:
+            self._request(connection, connection.call)
+        else:
+            del self._spare[connection]
+            self._idle[connection] = None
+
+    def _request(self, connection: Connection, call: Call) -> None:
+        self._carrying[call] = connection
+        head = self._heads[call.route] + f"{call.header_id}\r\nContent-Length: {len(call.body)}\r\n\r\n".encode()
+        try:
+            connection.request(call, head)
+        except OSError as error:
+            return self._lose(connection, error)
+        self._watch_writes(connection)
+
+    def _watch_writes(self, connection: Connection) -> None:
+        if bool(connection.unwritten) != (connection in self._writing):
+            self._writing ^= {connection}
+            self._epoll.modify(connection.fd, select.EPOLLIN | (select.EPOLLOUT if connection.unwritten else 0))
+
+    def _release(self, connection: Connection, call: Call) -> None:
+        del self._carrying[call]
+        self.ended.append(call)
+        connection.call, connection.since_ns = None, call.end_ns
+        if connection.reusable and self._keeps_alive:
+            self._idle[connection] = None
+        elif connection.reusable and call.status == "ok":  # only a stream shows what the server does after streams
+            self._on_trial[connection] = None
+        else:
+            self._close(connection)
+
+    def _lose(self, connection: Connection, error: OSError) -> None:
+        call, untried, now_ns = connection.call, self._opening.get(connection), monotonic_ns()
+        self._close(connection)
+        if untried is not None:
+            return self._try_next(untried, call, error)
+        if call:
+            call.lose(now_ns, describe(error), reused=connection.served > 0)
+            del self._carrying[call]
+            self.ended.append(call)
+        closed_early = connection.served and now_ns - connection.since_ns < PROOF_OF_KEEP_ALIVE_NS
+        if closed_early and self._keeps_alive and not (call and call.http_status):
+            self._keeps_alive = False
+            for used in [each for each in self._idle if each.served]:
+                self._close(used)
+
+    def _close(self, connection: Connection) -> None:
+        if self._connections.get(connection.fd) is connection:
+            del self._connections[connection.fd]
+            for group in (self._opening, self._spare, self._idle, self._on_trial):
+                group.pop(connection, None)
+            with contextlib.suppress(FileNotFoundError):
+                self._epoll.unregister(connection.fd)  # closing alone would not, if a fork holds a copy
+            self._writing.discard(connection)
+            connection.close()
+
+
+def _resolve(host: str, port: int) -> list[Address]:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise ReplayError(f"Cannot look up {host}: {error.strerror}. Check the URL.") from None
+    return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
+
+
+def _head(route: Route, path: str) -> bytes:
+    """A request's head, up to the value of its X-Request-Id."""
+    target = route.target
+    own_host = {} if "host" in map(str.lower, target.headers) else {"Host": target.authority}
+    lines = [f"{name}: {value}\r\n" for name, value in (own_host | target.headers).items()]
+    return f"POST {target.path(path)} HTTP/1.1\r\n{''.join(lines)}X-Request-Id: ".encode()
