@@ -81,7 +81,7 @@ def _load(a: list[TraceFile], b: list[TraceFile], slo: Slo | None) -> tuple[list
 
 def _ok_in_order(records: Records) -> Integers:
     order = np.argsort(records["sent_ns"], kind="stable")
-    return order[records["ok"][order]]
+    return order.compress(records["ok"][order])
 
 
 def _describe_side(path: str | Path, runs: list[Run]) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _difference_warnings(differences: dict[str, list[str]]) -> Iterator[dict[str
     advice = {
         "requests": "Any change may be the workload's. Replay one trace on both sides.",
         "schedule": "Latency and throughput follow the load. To compare servers, use the same load on both.",
-        "settings": "The servers were asked for different work. Unless that is what you are testing, use the same flags.",
+        "settings": "The servers were asked for different work. Unless you are testing that, use the same flags.",
     }
     for kind, found in differences.items():
         if found:

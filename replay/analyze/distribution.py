@@ -102,7 +102,7 @@ class Distribution:
         return dict(zip(STATISTICS, map(float, values), strict=True))
 
     def _positions(self) -> Floats:
-        return np.array([*QUANTILES.values()]) * (self.count - 1)
+        return np.array([quantile * (self.count - 1) for quantile in QUANTILES.values()])
 
     def _add_moments(self, values: Floats) -> None:
         """Chan's update, which unlike a sum of squares stays accurate when the spread is small."""

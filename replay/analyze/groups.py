@@ -67,8 +67,8 @@ def survey(file: TraceFile, window_s: tuple[float, float] | None) -> Layout:
         start, end = max(window_s[0] * 1e9, first_sent), min(window_s[1] * 1e9, last_end)
         if replies and start >= end:
             raise InputError(
-                f"--window holds none of {file.path}, which ran from {first_sent / 1e9:.2f} s to {last_end / 1e9:.2f} s. "
-                "Choose times between those."
+                f"--window holds none of {file.path}, which ran from {first_sent / 1e9:.2f} s to "
+                f"{last_end / 1e9:.2f} s. Choose times between those."
             )
     return Layout(
         duration_s=float(max(last_end - first_sent, 0) / 1e9),

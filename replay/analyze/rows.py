@@ -76,6 +76,11 @@ class Rows:
         return _floats(self.batch["chunk_ns"].flatten())
 
     @cached_property
+    def event_tokens(self) -> Floats:
+        """What each of those events adds to the output: an equal part of its reply's tokens, or 0 if that failed."""
+        return np.repeat(np.where(self.ok, self.tokens_out / np.maximum(self.events, 1), 0), self.events)
+
+    @cached_property
     def gaps(self) -> Integers:
         """How many of `itl`'s values each row has."""
         return np.maximum(self.events - 1, 0)
@@ -146,9 +151,8 @@ class Rows:
 
 def _stored(column: pa.Array) -> npt.NDArray[np.signedinteger]:
     """The integers in the column's buffer; those under a null are arbitrary."""
-    return np.frombuffer(column.buffers()[1] or b"", f"<i{column.type.byte_width}", len(column) + column.offset)[
-        column.offset :
-    ]
+    values = np.frombuffer(column.buffers()[1] or b"", f"<i{column.type.byte_width}", column.offset + len(column))
+    return values[column.offset :]
 
 
 def _floats(column: pa.Array) -> Floats:

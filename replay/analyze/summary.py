@@ -97,7 +97,7 @@ def _measure(
     in_window: Counter[str] = Counter()
     first_reading = True
     while not all(figures.settled for figures in (whole, *groups.values())):
-        columns = [*_COLUMNS, *(column for check in checks for column in check.COLUMNS if first_reading)]
+        columns = [*_COLUMNS, *(column for check in checks for column in check.columns if first_reading)]
         for file, layout in zip(files, layouts, strict=True):
             for rows in read_rows(file, columns):
                 whole.add(rows, np.ones(len(rows), bool))
@@ -112,7 +112,8 @@ def _measure(
         first_reading = False
 
     duration_s = sum(layout.duration_s for layout in layouts)
-    document = whole.as_dict(duration_s) | {"slo": slo and str(slo), "by_tag": {}, "by_turn": {}, "steady": None}
+    document = whole.as_dict(duration_s)
+    document |= {"slo": slo and str(slo), "by_tag": {}, "by_turn": {}, "steady": None}
     if steady := groups.pop(("steady", ""), None):
         document["steady"] = _steady(steady, layouts, in_window)
     for kind, name in sorted(groups, key=lambda key: key[1].rstrip("+").zfill(9) if key[0] == "by_turn" else key[1]):
@@ -121,10 +122,9 @@ def _measure(
 
 
 def _delivered_in_window(rows: Rows, layout: Layout, slo: Slo | None) -> dict[str, int]:
-    """What arrived while the window was open, whenever it was sent: a reply's tokens are spread over its events."""
+    """What arrived while the window was open, whenever it was sent."""
     ended = rows.ok & layout.in_window(rows["end_ns"])
-    tokens_an_event = np.where(rows.ok, rows.tokens_out / np.maximum(rows.events, 1), 0)
-    tokens_out = np.repeat(tokens_an_event, rows.events).sum(where=layout.in_window(rows.event_ns))
+    tokens_out = rows.event_tokens @ layout.in_window(rows.event_ns)
     tokens_in = rows.tokens_in.sum(where=rows.ok & layout.in_window(rows["first_token_ns"]))
     totals = {
         "request_throughput": ended.sum(),

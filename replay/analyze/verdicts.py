@@ -17,7 +17,7 @@ FEWEST_RUNS = 3
 FEWEST_ROWS = 2 * BLOCKS
 _LEAST_WAIT_MS = 5  # a smaller change of the wait is the client's jitter, however large as a share
 
-# A side that lost this much more of its requests cannot win. A flaky baseline must not hide a regression, so A gets more.
+# A side that lost this much more of its requests cannot win. A gets more room, lest a flake hide a regression.
 _MOST_EXTRA_LOSS = {"a": 0.01, "b": 0.001}
 
 

@@ -56,9 +56,8 @@ def totals(summary: Summary) -> dict[str, str]:
         f"output tokens/s, {number(summary['total_token_throughput'])} total tokens/s",
     }
     if summary["slo"]:
-        lines["Goodput"] = (
-            f"{number(summary['request_goodput'])} requests/s; {percent(summary['slo_attainment'])} met {summary['slo']}"
-        )
+        met = f"{percent(summary['slo_attainment'])} met {summary['slo']}"
+        lines["Goodput"] = f"{number(summary['request_goodput'])} requests/s; {met}"
     return lines | {"Cache": summary["cache"]}
 
 
@@ -88,6 +87,18 @@ def groups_table(title: str, kind: str, groups: dict[str, Summary]) -> Table:
         for name, group in groups.items()
     ]
     return Table(title, [kind, "ok", "failed", *keys] + ["met\nSLO"] * has_slo, rows)
+
+
+def levels_table(levels: list[Summary], load: str) -> Table:
+    """A sweep's levels, each with the codes of its warnings."""
+    outcomes = {True: "met", False: "missed", None: "unknown"}
+    judged = any("meets_slo" in level for level in levels)
+    table = groups_table("Levels", load, {str(index): level for index, level in enumerate(levels)})
+    for cells, level in zip(table.rows, levels, strict=True):
+        cells[0] = f"{level[load]:g}"
+        cells += [outcomes[level.get("meets_slo")]] * judged + [", ".join(each["code"] for each in level["warnings"])]
+    header = [*table.header, *["SLO"] * judged, "warnings"]
+    return Table(table.title, header, table.rows, (0, *range(len(table.header), len(header))))
 
 
 def errors_table(title: str, causes: list[dict[str, Any]]) -> Table:

@@ -1,13 +1,15 @@
 """Why a run's figures may not be true. Each check reads the rows once and then gives its warnings."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from replay.analyze.rows import Rows
 
 
 class Check(Protocol):
-    COLUMNS: ClassVar[tuple[str, ...]]  # what it reads besides the metrics' columns
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """What it reads besides the columns of the metrics."""
 
     def add(self, rows: Rows) -> None: ...
 

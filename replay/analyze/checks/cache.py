@@ -16,7 +16,7 @@ _WARM_SHARE = 0.05  # of the tokens that no earlier prompt of the trace holds
 class Cache:
     """Judges first turns only: a later turn may rightly hit the reply before it, which `prefix_tokens` leaves out."""
 
-    COLUMNS = ("cached_tokens", "prefix_tokens")
+    columns = ("cached_tokens", "prefix_tokens")
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -67,7 +67,7 @@ class Cache:
             yield (
                 "warm_cache",
                 f"The server's prefix cache was warm: {counts['hits']:,} of {counts['judged']:,} opening prompts found "
-                f"{counts['hit_tokens']:,} more tokens cached than the trace's own reuse and the chat template explain. "
+                f"{counts['hit_tokens']:,} more tokens cached than the trace's own reuse and a chat template explain. "
                 "TTFT and throughput look better than they would on new prompts. Run again with `--fresh-cache` or "
                 "`--salt TEXT`, or restart the server.",
             )

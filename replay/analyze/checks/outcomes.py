@@ -17,7 +17,7 @@ _VARYING = re.compile(r"[0-9a-f-]*\d[0-9a-f.-]*")  # the counts, ports and ids t
 
 
 class Outcomes:
-    COLUMNS = ("session_id", "http_status", "error")
+    columns = ("session_id", "http_status", "error")
 
     def __init__(self, file: TraceFile) -> None:
         self.statuses: Counter[str] = Counter()

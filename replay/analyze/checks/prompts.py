@@ -22,7 +22,7 @@ class Prompts:
     """Bounds catch a prompt that was cut or grew much. A wrong tokenizer on short prompts stays within them, but
     shows as a slope: what a template adds does not grow with the prompt."""
 
-    COLUMNS = ("extra", "model", "endpoint")
+    columns = ("extra", "model", "endpoint")
 
     def __init__(self, file: TraceFile) -> None:
         salt, body = (recorded(file, "settings", name) for name in ("salt", "extra_body"))
@@ -67,7 +67,7 @@ class Prompts:
         yield (
             "prompt_mismatch",
             f"The server's count {what}: {counts['theirs']:,} tokens in all against {counts['ours']:,}. It did other "
-            f"prefill work than the trace states, which moves TTFT. {cut} the trace with the model's own `--tokenizer`.",
+            f"prefill work than the trace states, which moves TTFT. {cut} the trace with the model's `--tokenizer`.",
         )
 
 

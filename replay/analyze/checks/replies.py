@@ -11,7 +11,7 @@ from replay.trace.read import TraceFile
 
 
 class Replies:
-    COLUMNS = ("finish_reason",)
+    columns = ("finish_reason",)
 
     def __init__(self, file: TraceFile) -> None:
         self._forced = recorded(file, "server", "forces_length")
@@ -38,11 +38,11 @@ class Replies:
             cure = (
                 "Length was not forced: use an engine that can force it, and leave forcing on."
                 if self._forced is False
-                else "Check that the server obeys `ignore_eos` and `max_tokens`, and that prompt and reply fit its context."
+                else "Check that the server obeys `ignore_eos` and `max_tokens`, and that replies fit its context."
             )
             yield (
                 "length_mismatch",
-                f"{wrong:,} of {counts['ok']:,} replies were not of the length asked for ({counts['shorter']:,} shorter, "
+                f"{wrong:,} of {counts['ok']:,} replies were not of the length asked ({counts['shorter']:,} shorter, "
                 f"{counts['longer']:,} longer): {'at least ' if counts['no_usage'] else ''}{counts['got']:,} tokens "
                 f"came for {counts['asked']:,} asked. The server did other work than the trace's, so E2E and "
                 f"throughput do not compare with other runs. {cure}",

@@ -29,7 +29,7 @@ _TARGET_BUSY = 0.5  # of a core, for each worker
 
 
 class Timing:
-    COLUMNS = ("stamp_error_ns",)
+    columns = ("stamp_error_ns",)
 
     def __init__(self, file: TraceFile) -> None:
         self._file = file
@@ -88,7 +88,7 @@ class Timing:
                 "burst_delivery",
                 f"{counts['buffered']:,} of {counts['long_enough']:,} replies arrived in bursts, not token by token, "
                 "so TPOT and ITL do not show decode speed and TTFT may be too high; E2E and throughput hold. Turn off "
-                "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or run against the server itself.",
+                "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or go straight to the server.",
             )
 
     def _touched_by_lateness(self) -> int:

@@ -1,0 +1,144 @@
+"""What the charts show, binned or sampled so that its size does not depend on the run's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from replay.analyze.distribution import Tally
+from replay.analyze.pairs import pair_up
+from replay.analyze.requests import Records, Requests, load_requests
+from replay.analyze.rows import METRIC_COLUMNS, Floats, Integers, Mask, read_rows
+from replay.analyze.runs import open_runs, recorded
+from replay.trace.read import TraceFile
+
+CHARTED_LATENCIES = ("ttft", "tpot", "itl", "e2el")
+_MOST_POINTS = 2000
+_MOST_BARS = 100
+_MOST_BINS = 150
+_MOST_GAUGE_POINTS = 1000
+_SHARES = np.concatenate([np.linspace(0, 0.99, 199), np.linspace(0.991, 1, 10)])
+
+Line = tuple[Floats, Floats]
+
+
+@dataclass(frozen=True)
+class Sample:
+    records: Records
+    of: int  # how many there were to choose from
+
+
+@dataclass(frozen=True)
+class RunCharts:
+    """Of a folder, the distributions pool all runs, and the rest is of the first."""
+
+    runs: int
+    distributions: dict[str, Line]  # latency in ms, and the share of values at or below it
+    over_time: dict[str, Line]  # seconds, and a value; only the series that the run has
+    timeline: Sample
+    points: Sample
+    tags: list[str]
+
+
+def run_charts(result: str | Path) -> RunCharts:
+    files = open_runs(result)
+    return _run_charts(files, load_requests(files[0]))
+
+
+def diff_charts(a: str | Path, b: str | Path) -> tuple[RunCharts, RunCharts, dict[str, Sample]]:
+    """Each side's charts, and for each latency a sample of pairs with the fields `a`, `b` and `request_id`."""
+    sides = open_runs(a), open_runs(b)
+    loaded = [[load_requests(file) for file in files] for files in sides]
+    paired = {}
+    if pairs := pair_up(*loaded):
+        for name in pairs.a:
+            columns = [pairs.a[name], pairs.b[name], pairs.requests["request_id"]]
+            records = np.rec.fromarrays(columns, names="a,b,request_id")  # type: ignore[call-overload]
+            paired[name] = _sample(records, (pairs.a[name] >= 0) & (pairs.b[name] >= 0))
+    return _run_charts(sides[0], loaded[0][0]), _run_charts(sides[1], loaded[1][0]), paired
+
+
+def _run_charts(files: list[TraceFile], requests: Requests) -> RunCharts:
+    records = requests.records
+    ended = records["end_ns"] >= records["sent_ns"]
+    edges_ns = _time_bins(records["sent_ns"][ended], records["end_ns"][ended])
+    tallies = {name: Tally() for name in CHARTED_LATENCIES}
+    tokens = np.zeros(len(edges_ns) - 1)
+    for file in files:
+        for rows in read_rows(file, METRIC_COLUMNS):
+            for name, tally in tallies.items():
+                tally.add(rows.samples(name, rows.ok))
+            if file is files[0]:
+                bins = len(tokens), (edges_ns[0], edges_ns[-1])
+                tokens += np.histogram(rows.event_ns, *bins, weights=rows.event_tokens)[0]
+    over_time = _over_time(records, edges_ns, tokens) if ended.any() else {}
+    return RunCharts(
+        runs=len(files),
+        distributions={name: _curve(*tally.table()) for name, tally in tallies.items() if tally.table()[1].any()},
+        over_time={name: line for name, line in (over_time | _gauges(files[0])).items() if (line[1] >= 0).any()},
+        timeline=_around_slowest(records, ended),
+        points=_sample(records, records["ok"] & (records["ttft"] >= 0)),
+        tags=requests.tags,
+    )
+
+
+def _sample(records: Records, eligible: Mask) -> Sample:
+    """At random, since even steps would lock on to a trace that repeats itself."""
+    rows = np.flatnonzero(eligible)
+    chosen = np.sort(np.random.default_rng(0).choice(rows, min(len(rows), _MOST_POINTS), replace=False))
+    return Sample(records[chosen], len(rows))
+
+
+def _around_slowest(records: Records, eligible: Mask) -> Sample:
+    """Requests that were sent one after another: bars spread over a long run would be too short to see."""
+    rows = np.flatnonzero(eligible)
+    rows = rows[np.argsort(records["sent_ns"][rows], kind="stable")]
+    slowest = np.nan_to_num(records["ttft"][rows]).argmax() if len(rows) else 0
+    start = max(0, min(slowest - _MOST_BARS // 2, len(rows) - _MOST_BARS))
+    return Sample(records[rows[start : start + _MOST_BARS]], len(rows))
+
+
+def _curve(values: Floats, counts: Integers) -> Line:
+    running = counts.cumsum()
+    return values[np.searchsorted(running, _SHARES * running[-1])], _SHARES
+
+
+def _time_bins(sent_ns: Floats, end_ns: Floats) -> Floats:
+    start, end = (sent_ns.min(), end_ns.max()) if len(sent_ns) else (0, 0)
+    return np.linspace(start, max(end, start + 1e6), np.clip(len(sent_ns) // 8, 20, _MOST_BINS) + 1)
+
+
+def _over_time(records: Records, edges_ns: Floats, tokens: Floats) -> dict[str, Line]:
+    width_ns, ended = edges_ns[1] - edges_ns[0], records["end_ns"] >= records["sent_ns"]
+    open_ns = _time_since(records["sent_ns"][ended], edges_ns) - _time_since(records["end_ns"][ended], edges_ns)
+    series = {"in_flight": np.maximum(np.diff(open_ns), 0) / width_ns, "output_throughput": tokens / width_ns * 1e9}
+    if records["failed"].any():
+        times_ns = records["end_ns"][records["failed"]].clip(edges_ns[0], edges_ns[-1])
+        series["failures"] = np.histogram(times_ns, edges_ns)[0] / width_ns * 1e9
+    for name in ("ttft", "tpot"):
+        known = records["ok"] & ended & (records[name] >= 0)
+        bins = np.searchsorted(edges_ns[1:-1], records["sent_ns"][known], "right")
+        order = np.argsort(bins, kind="stable")
+        parts = np.split(records[name][known][order], np.searchsorted(bins[order], np.arange(1, len(tokens))))
+        quantiles = np.array([np.quantile(part, [0.5, 0.99]) if len(part) else [np.nan] * 2 for part in parts])
+        series[f"median_{name}"], series[f"p99_{name}"] = quantiles.T
+    return {name: ((edges_ns[1:] - width_ns / 2) / 1e9, values) for name, values in series.items()}
+
+
+def _time_since(events_ns: Floats, times_ns: Floats) -> Floats:
+    """At each time, the sum of the ages of the events before it."""
+    events_ns = np.sort(events_ns) - times_ns[0]
+    elapsed_ns = times_ns - times_ns[0]
+    before = np.searchsorted(events_ns, elapsed_ns)
+    return np.asarray(before * elapsed_ns - np.append(0, events_ns.cumsum())[before])
+
+
+def _gauges(file: TraceFile) -> dict[str, Line]:
+    times_ns = recorded(file, "server_metrics", "time_ns") or []
+    step = len(times_ns) // _MOST_GAUGE_POINTS + 1
+    gauges = {name: recorded(file, "server_metrics", name) or [] for name in ("running", "waiting", "kv_cache")}
+    return {
+        name: (np.array(times_ns[::step], float) / 1e9, np.array(values[::step], float))
+        for name, values in gauges.items()
+        if len(values) == len(times_ns)
+    }

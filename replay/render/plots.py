@@ -1,0 +1,267 @@
+"""Charts, as the plain JSON that plotly.js draws."""
+
+import html
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay.analyze.charts import CHARTED_LATENCIES, RunCharts, Sample
+from replay.analyze.diff import metric_name
+from replay.analyze.slo import Slo
+from replay.printable import printable
+from replay.render.table import NAMES, WEAK, change
+
+Json = dict[str, Any]
+
+BLUE, ORANGE, GREY, RED, GREEN = "#2f6fde", "#e8850c", "#8a94a3", "#d23b3b", "#1a8f52"
+_PALETTE = (BLUE, ORANGE, GREEN, "#8e55d1", "#12a3b4", "#c94f9c", "#8a6d3b")
+_VERDICT_COLOURS = {"worse": RED, "better": GREEN, "unclear": GREY}
+_PANELS = {  # an axis title, then its series and their names: the first is solid, the second dotted
+    "in flight": {"in_flight": "in flight"},
+    "tokens/s": {"output_throughput": "output tokens/s"},
+    "TTFT, ms": {"median_ttft": "median", "p99_ttft": "p99"},
+    "TPOT, ms": {"median_tpot": "median", "p99_tpot": "p99"},
+    "failures/s": {"failures": "failures/s"},
+    "on the server": {"running": "running", "waiting": "waiting"},
+    "KV cache": {"kv_cache": "KV cache used"},
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    data: list[Json]
+    layout: Json
+    caption: str = ""
+    height: int = 280
+
+
+def distributions(sides: Mapping[str, RunCharts]) -> list[Plot]:
+    plots = []
+    for latency in CHARTED_LATENCIES:
+        curves = {name: side.distributions[latency] for name, side in sides.items() if latency in side.distributions}
+        if curves:
+            hover = "%{y:.1%} within %{x:,.2f} ms"
+            data = [_line(name, *curve, _colour(name), hovertemplate=hover) for name, curve in curves.items()]
+            x = _axis("ms", [values for values, _ in curves.values()])
+            plots.append(Plot(NAMES[latency], data, {"xaxis": x, "yaxis": {"tickformat": ".0%"}}, height=240))
+    return plots
+
+
+def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plot:
+    """Panels on one time axis."""
+    have = {series for side in sides.values() for series in side.over_time}
+    panels = {title: names for title, names in _PANELS.items() if have & names.keys()}
+    data, layout = [], {"hovermode": "x unified", "hoversubplots": "axis", "showlegend": False, "annotations": []}
+    for row, (title, names) in enumerate(panels.items(), 1):
+        top = 1 - (row - 1) / len(panels)
+        axis = {"domain": [top - 0.82 / len(panels), top], "rangemode": "tozero", "nticks": 4, "fixedrange": True}
+        axis |= {"zeroline": True, "zerolinecolor": "#cdd4de"}
+        layout[f"yaxis{row}" if row > 1 else "yaxis"] = axis | {
+            "title": {"text": title},
+            "tickformat": ".0%" if "kv_cache" in names else ",",
+        }
+        data += [
+            _line(f"{name} {label}".strip(), *side.over_time[series], _colour(name), dash, yaxis=f"y{row}")
+            for name, side in sides.items()
+            for (series, label), dash in zip(names.items(), ("solid", "dot"), strict=False)
+            if series in side.over_time
+        ]
+    layout["xaxis"] = {"title": {"text": "seconds from the start"}, "anchor": f"y{len(panels)}", "hoverformat": ".2f"}
+    caption = "Latencies, placed by when a request was sent, are the median and (dotted) the p99."
+    if "waiting" in have:
+        caption += " On the server are requests running and (dotted) waiting."
+    if steady:
+        edge = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": {"color": GREY, "width": 1, "dash": "dash"}}
+        layout["shapes"] = [edge | {"x0": steady[end], "x1": steady[end]} for end in ("start_s", "end_s")]
+        caption += " The steady window lies between the dashed lines."
+    return Plot("Load and latency", data, layout, caption, 60 + 115 * len(panels))
+
+
+def timeline(sample: Sample) -> Plot:
+    records = sample.records
+    due, sent, first, end = (records[f"{name}_ns"] / 1e9 for name in ("scheduled", "sent", "first_token", "end"))
+    ok = records["ok"]
+    phases = {
+        "wait": (due, sent, sent > due, GREY),
+        "to first token": (sent, np.fmin(first, end), ok, ORANGE),
+        "streaming": (first, end, ok & (end > first), BLUE),
+        "failed or interrupted": (sent, end, ~ok, RED),
+    }
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": name,
+            "marker": {"color": colour, "line": {"width": 0}},
+            "y": np.flatnonzero(rows).tolist(),
+            "base": _values(start[rows]),
+            "x": _values((stop - start)[rows]),
+            "customdata": np.stack([records["request_id"], (stop - start) * 1e3], 1)[rows].tolist(),
+            "hovertemplate": "request %{customdata[0]:d}: %{customdata[1]:,.1f} ms",
+            "width": 0.8,
+        }
+        for name, (start, stop, rows, colour) in phases.items()
+        if rows.any()
+    ]
+    y = {"autorange": "reversed", "showticklabels": False, "showgrid": False, "title": {"text": "in order of sending"}}
+    layout = {"barmode": "overlay", "showlegend": True, "xaxis": _axis("seconds from the start"), "yaxis": y}
+    caption = f"A sample: the {len(records):,} of {sample.of:,} requests that were sent around the slowest first token."
+    return Plot("Request timeline", data, layout, caption if len(records) < sample.of else "", 400)
+
+
+def ttft_by_prompt(sides: Mapping[str, RunCharts]) -> Plot:
+    """Coloured by side, or for a single run by tag."""
+    groups = {name: (side.points.records, _colour(name)) for name, side in sides.items()}
+    first = next(iter(sides.values()))
+    if len(sides) == 1 and 1 < len(first.tags) <= len(_PALETTE):
+        records = first.points.records
+        groups = {tag: (records[records["tag"] == index], _PALETTE[index]) for index, tag in enumerate(first.tags)}
+    hover = "request %{customdata}: %{x:,} tokens, %{y:,.1f} ms"
+    data = [
+        _points(name, records["tokens_in"], records["ttft"], colour, records["request_id"], hover)
+        for name, (records, colour) in groups.items()
+        if len(records)
+    ]
+    lengths, ttfts = ([records[field] for records, _ in groups.values()] for field in ("tokens_in", "ttft"))
+    layout = {"xaxis": _axis("prompt tokens", lengths), "yaxis": _axis("TTFT, ms", ttfts)}
+    return Plot("TTFT against prompt length", data, layout, _sampled(first.points), 400)
+
+
+def paired(latency: str, sample: Sample) -> Plot:
+    a, b = sample.records["a"], sample.records["b"]
+    ends = [min(a.min(), b.min()), max(a.max(), b.max())]
+    hover = "request %{customdata}: %{x:,.2f} to %{y:,.2f} ms"
+    data = [
+        _line("", ends, ends, GREY, "dash", hoverinfo="skip"),
+        _points("", a, b, BLUE, sample.records["request_id"], hover),
+    ]
+    layout = {"xaxis": _axis("A, ms", [a, b]), "yaxis": _axis("B, ms", [a, b]), "showlegend": False}
+    return Plot(NAMES[latency], data, layout, _sampled(sample), 300)
+
+
+def changes(metrics: Mapping[str, Json], least: float) -> Plot:
+    """Each metric's change and its interval, beside the band of changes too small for a verdict."""
+    known = {key: metric for key, metric in metrics.items() if metric["change"] is not None}
+    data = []
+    for key, metric in known.items():
+        middle, colour = metric["change"], _VERDICT_COLOURS[metric["verdict"]]
+        low, high = (middle if metric[end] is None else metric[end] for end in ("low", "high"))
+        bars = {"array": [high - middle], "arrayminus": [middle - low], "color": colour, "width": 0, "thickness": 2}
+        data.append(
+            {"x": [middle], "y": [metric_name(key) + WEAK * metric["weak"]], "mode": "markers", "error_x": bars}
+            | {"marker": {"color": colour, "size": 9}, "hoverinfo": "text", "text": change(middle)}
+        )
+    band = {"x0": -least, "x1": least, "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
+    layout = {
+        "xaxis": {"tickformat": "+,~%", "zeroline": True, "zerolinecolor": GREY},
+        "yaxis": {"autorange": "reversed", "dtick": 1, "ticklabelstandoff": 8},
+        "shapes": [{"type": "rect", "fillcolor": GREY, "opacity": 0.15, **band}],
+        "showlegend": False,
+    }
+    caption = f"A change in the grey band, ±{least:.0%}, is too small for a verdict."
+    return Plot("Change from A to B, with 95% intervals", data, layout, caption, 60 + 28 * len(known))
+
+
+def latency_curves(levels: list[Json], load: str, slo: Slo) -> list[Plot]:
+    """Latency against throughput, a point for each level."""
+    plots = []
+    for latency, limit_ms in ("ttft", slo.ttft_ms), ("tpot", slo.tpot_ms), ("e2el", slo.e2e_ms):
+        x = [level["output_throughput"] for level in levels]
+        lines = {
+            name: np.array([level[f"{name}_{latency}_ms"] for level in levels], float) for name in ("median", "p99")
+        }
+        labels: Json = {
+            "text": [f"{level[load]:.3g}" if level[load] < 100 else f"{level[load]:.0f}" for level in levels]
+        }
+        labels |= {
+            "textposition": "top left",
+            "hovertemplate": f"{load} %{{text}}: %{{y:,.1f}} ms",
+            "cliponaxis": False,
+        }
+        data = [
+            _line("median", x, lines["median"], BLUE, mode="lines+markers", **labels),
+            _line("p99", x, lines["p99"], ORANGE, mode="lines+markers+text", **labels),
+            *([_limit("SLO", x, limit_ms)] if limit_ms else []),
+        ]
+        layout = {"xaxis": _axis("output tokens/s"), "yaxis": _axis("ms", list(lines.values()))}
+        plots.append(Plot(NAMES[latency], data, layout, height=320))
+    return plots
+
+
+def load_curves(levels: list[Json], load: str, attainment: float | None) -> list[Plot]:
+    x = [level[load] for level in levels]
+    x_axis = _axis("requests/s offered" if load == "rate" else load)
+
+    def line(name: str, key: str, colour: str) -> Json:
+        return _line(name, x, [level[key] for level in levels], colour, mode="lines+markers")
+
+    done = [line("completed", "request_throughput", BLUE)]
+    if attainment is None:
+        return [Plot("Throughput", done, {"xaxis": x_axis, "yaxis": _axis("requests/s")})]
+    done.append(line("within the SLO", "request_goodput", GREEN))
+    met = [line("met the SLO", "slo_attainment", BLUE), _limit("target", x, attainment)]
+    return [
+        Plot("Throughput and goodput", done, {"xaxis": x_axis, "yaxis": _axis("requests/s")}),
+        Plot("SLO attainment", met, {"xaxis": x_axis, "yaxis": {"tickformat": ".0%", "range": [-0.03, 1.05]}}),
+    ]
+
+
+def _colour(side: str) -> str:
+    return ORANGE if side == "B" else BLUE
+
+
+def _values(values: Any) -> list[float | None]:
+    return [None if np.isnan(value) else round(value, 6) for value in np.asarray(values, float).tolist()]
+
+
+def _label(text: str) -> str:
+    """plotly.js reads tags in every label, and understands these entities."""
+    return html.escape(printable(text), quote=False)
+
+
+def _line(name: str, x: Any, y: Any, colour: str, dash: str = "solid", **more: Any) -> Json:
+    line = {"color": colour, "width": 2 if dash == "solid" else 1.3, "dash": dash}
+    return {
+        "name": _label(name),
+        "x": _values(x),
+        "y": _values(y),
+        "mode": "lines",
+        "line": line,
+        "connectgaps": True,
+    } | more
+
+
+def _limit(name: str, x: Iterable[float | None], y: float) -> Json:
+    return _line(name, [0, max(each or 0 for each in x)], [y, y], RED, "dash")
+
+
+def _points(name: str, x: Any, y: Any, colour: str, ids: Any, hover: str) -> Json:
+    marker = {"color": colour, "size": 6 if len(x) < 500 else 4, "opacity": 0.6}
+    details = {"customdata": [str(each) for each in ids.tolist()], "hovertemplate": hover}
+    return {"name": _label(name), "x": _values(x), "y": _values(y), "mode": "markers", "marker": marker} | details
+
+
+def _axis(title: str, series: Iterable[Any] = ()) -> Json:
+    """Logarithmic where a few large values would squeeze the rest into a corner."""
+    values = np.concatenate([[], *series])
+    values = values[values > 0]
+    if len(values) and values.max() > 12 * np.quantile(values, 0.4):
+        decades = np.log10(values.max() / values.min())
+        return {
+            "title": {"text": f"{title} (log)"},
+            "type": "log",
+            "dtick": 1 if decades > 2 else "D2",
+            "tickformat": ",~g",
+        }
+    return {"title": {"text": title}, "tickformat": ",~g"}
+
+
+def _sampled(sample: Sample) -> str:
+    return (
+        f"A random sample: {len(sample.records):,} of {sample.of:,} requests."
+        if len(sample.records) < sample.of
+        else ""
+    )
