@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from replay.cli import inspect
 from replay.cli.console import print_json, say
 from replay.errors import InputError
 from replay.printable import printable
 
 app = typer.Typer()
+app.add_typer(inspect.app)
 
 _READING, _SHAPE, _FILTERS, _ARRIVALS = "Reading the source", "Shape", "Filters", "Arrivals"
 _DIST = "DIST is 512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N."
@@ -172,7 +174,9 @@ def compile_recipe(
     arrival: Arrival = None,
 ) -> None:
     """Make a trace from a recipe that mixes classes of traffic. Flags replace the recipe's values."""
-    overrides = _given(context.params) | ({} if rate is None else {"stages": []})
+    overrides = _given(context.params)
+    if rate is not None:
+        overrides["stages"] = []
     _compile(recipe, output, force, as_json, overrides)
 
 

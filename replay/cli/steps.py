@@ -18,10 +18,10 @@ def showing_steps() -> Iterator[Show]:
         yield _logger()
         return
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress, TaskID
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
-        tasks = {}
+        tasks: dict[str, TaskID] = {}
 
         def show(step: str, done: int, total: int | None) -> None:
             if step not in tasks:

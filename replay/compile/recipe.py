@@ -155,9 +155,12 @@ def _beside(recipe: Path, name: str, always: bool) -> str:
 
 def checked_recipe(mapping: Mapping[str, Any]) -> Recipe:
     try:
-        recipe = msgspec.convert(json.loads(json.dumps(dict(mapping), default=_plain)), Recipe, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
+        plain = json.dumps(dict(mapping), default=_plain, ensure_ascii=False).encode()
+        recipe = msgspec.convert(json.loads(plain), Recipe, strict=False)
+    except msgspec.ValidationError as error:
         raise InputError(_explained(str(error))) from None
+    except (ValueError, TypeError) as error:
+        raise InputError(f"A name or value cannot be stored in the trace ({error}). Use plain UTF-8 text.") from None
     if recipe.rate and recipe.stages:
         raise InputError("--rate and stages both set the rate. Keep one of them.")
     if recipe.arrival and not (recipe.rate or recipe.stages):
@@ -209,6 +212,12 @@ def _check_traffic(traffic: Traffic, counted: bool) -> None:
         raise InputError("A source has its own prompts. Remove --input-tokens, or filter with --max-input-tokens.")
     elif traffic.turns not in (None, "first", "all"):
         raise InputError(f"--turns {traffic.turns} is not valid for a source. Use first or all.")
+    for side in ("input", "output"):
+        least, most = getattr(traffic, f"min_{side}_tokens"), getattr(traffic, f"max_{side}_tokens")
+        if most is not None and (least or 0) > most:
+            raise InputError(f"--min-{side}-tokens is above --max-{side}-tokens, so nothing can pass. Swap them.")
+    if traffic.think_time is not None and traffic.source is None and traffic.turns is None:
+        raise InputError("--think-time is the pause between turns, but each request is alone. Add --turns.")
     if traffic.share and not counted:
         raise InputError("A `share` needs a whole to be a share of. Set -n, or stages.")
     if traffic.prefix_tokens is None and (traffic.prefixes or traffic.prefix_pick):

@@ -1,5 +1,6 @@
 """Chooses, measures and filters the conversations of one class of traffic."""
 
+import functools
 import itertools
 import operator
 from array import array
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import numpy.typing as npt
 
 from replay.compile.conversation import Conversation, Progress, Tally, Turn
 from replay.compile.draws import MOST_TOKENS, Stream
@@ -14,7 +16,7 @@ from replay.compile.recipe import Traffic, flag, window_ns
 from replay.compile.shaping import generated, shaped
 from replay.compile.sources.read import read_source
 from replay.compile.spool import Spool
-from replay.compile.text import Prose, Words
+from replay.compile.text import Prose, Words, despite_broken_rule
 from replay.compile.tokenizer import Ids
 from replay.errors import InputError
 
@@ -43,26 +45,37 @@ class Selection:
     recount: bool  # whether the counts in a trace of ours are another tokenizer's
     offsets: "array[int]" = field(default_factory=lambda: array("q"))
 
-    def fill(self, wanted: int | None) -> None:
+    def fill(self, wanted: int | None, asker: str) -> None:
+        """Keeps `wanted` conversations, or all. `asker` is what asks for that many, for messages."""
+        remarks = self.tally.remarks
         if self.traffic.source is None:
             self._keep(generated(self.traffic, self.stream), wanted, wanted)
-            return
+        else:
+            self._keep_recorded(wanted, asker)
+        if skips := self.tally.skips():
+            remarks[f"{len(self.offsets):,} kept, {skips}."] = 1
+        remarks["Conversations reused by --repeat, which warms the server's cache: {}."] = (wanted or 0) - len(
+            self.offsets
+        )
+
+    def _keep_recorded(self, wanted: int | None, asker: str) -> None:
         candidates, timed = self._candidates()
         sampled = wanted is not None and not timed
         order = (self.stream / "sample").shuffled(len(candidates)) if sampled else np.arange(len(candidates))
         kept = self._keep(map(self.spool.get, candidates[order].tolist()), wanted, wanted or len(candidates))
+        if not kept:
+            raise InputError(f"{self._has('no')}. {self._cure_for_none()}")
+        if wanted and len(kept) < wanted and not self.traffic.repeat:
+            raise InputError(
+                f"{self._has(f'{len(kept):,}')}, but {asker} asks for {wanted:,}. {'Lower -n' if asker == '-n' else 'Ask for fewer'}, "
+                "or pass --repeat to reuse prompts (which warms the server's cache)."
+            )
         self.offsets = array("q", np.array(self.offsets)[np.argsort(order[kept])].tolist())
-        usable, skips = len(self.offsets), self.tally.skips()
-        if not usable or (usable < (wanted or 0) and not self.traffic.repeat):
-            raise InputError(self._too_few(usable, wanted))
-        if unused := len(candidates) - 1 - kept[-1] if usable == wanted else 0:
-            how = f"the earliest {usable:,}, to keep the recorded rate" if timed else f"a sample of {usable:,}"
-            self.tally.remarks[f"-n took {how}, and left {{}} more."] = unused
-        if skips:
-            self.tally.remarks[f"{usable:,} kept, {skips}."] = 1
-        self.tally.remarks["--repeat reused {} conversations, which warms the server's cache."] = (wanted or 0) - usable
+        if len(kept) == wanted and kept[-1] + 1 < len(candidates):
+            how = "the earliest, which keeps the recorded rate" if timed else "a seeded sample"
+            self.tally.remarks[f"Took {wanted:,} of {len(candidates):,} conversations: {how}."] = 1
 
-    def _candidates(self) -> tuple[np.ndarray, bool]:
+    def _candidates(self) -> tuple[npt.NDArray[np.int64], bool]:
         """The spool's offsets of the source's conversations in order of time, and whether their times differ."""
         start, end = window_ns(self.traffic.window or ",")
         offsets, times, earliest, untimed = array("q"), array("q"), 2**63, 0
@@ -107,7 +120,8 @@ class Selection:
                 if isinstance(writer := self.writer(), Prose):
                     writer.reserve(passage)
             if part.passages and part.content:  # a shared prefix before a recorded system prompt
-                part.content, part.passages = f"{self.writer().write(part.passages)[0]}\n\n{part.content}", []
+                prefix, _ = despite_broken_rule(functools.partial(self.writer().write, part.passages))
+                part.content, part.passages = f"{prefix}\n\n{part.content}", []
         recorded = [part for part in parts if part.content]
         replied = [turn for conversation in batch for turn in conversation.turns if turn.reply]
         encoded = self.encode([part.content or "" for part in recorded] + [turn.reply or "" for turn in replied])
@@ -126,7 +140,7 @@ class Selection:
         for index, turn in enumerate(conversation.turns):
             if reason := self._refusal(turn):
                 if index:
-                    cut = f"{{}} later turns were cut from their conversations, starting at one {reason}."
+                    cut = f"Later turns cut from their conversations, starting at one {reason}: {{}}."
                     self.tally.remarks[cut] += len(conversation.turns) - index
                     del conversation.turns[index:]
                 else:
@@ -142,16 +156,14 @@ class Selection:
             raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set --max-input-tokens.")
         return None if turn.output_tokens else "with a reply of no tokens"
 
-    def _too_few(self, usable: int, wanted: int | None) -> str:
-        skips = f" ({skips})" if (skips := self.tally.skips()) else ""
-        has = f"{self.traffic.source} has {usable or 'no':{',' if usable else ''}} usable conversations{skips}"
-        if usable:
-            return (
-                f"{has}, but -n asks for {wanted:,}. Lower -n, or pass --repeat to reuse prompts "
-                "(which warms the server's cache)."
-            )
-        if any("--" in reason for reason in +self.tally.skipped):
-            return f"{has}. Loosen the flags named."
-        if any("reply" in reason for reason in +self.tally.skipped):
-            return f"{has}. With no replies to measure, pass --output-tokens DIST to supply their lengths."
-        return f"{has}. Check that it is the right file."
+    def _has(self, usable: str) -> str:
+        skips = self.tally.skips()
+        return f"{self.traffic.source} has {usable} usable conversations" + (f" ({skips})" if skips else "")
+
+    def _cure_for_none(self) -> str:
+        reasons = " ".join(+self.tally.skipped)
+        if "--" in reasons:
+            return "Loosen the filters named."
+        if "reply" in reasons:
+            return "With no replies to measure, pass --output-tokens DIST to supply their lengths."
+        return "Check that it is the right file."

@@ -33,7 +33,9 @@ def shaped(
     for serial, conversation in enumerate(conversations):
         for index, turn in enumerate(conversation.turns):
             if outputs:
-                tally.remarks["--output-tokens replaced {} recorded lengths."] += bool(turn.reply or turn.output_tokens)
+                tally.remarks["Recorded reply lengths that --output-tokens replaced: {}."] += bool(
+                    turn.reply or turn.output_tokens
+                )
                 turn.reply, turn.output_tokens = None, next(outputs)
             if pauses and (index or conversation.parent):
                 turn.think_ns = next(pauses) * 1_000_000
@@ -44,7 +46,8 @@ def shaped(
         for index, part in enumerate(conversation.parts):
             for passage in part.passages:
                 if not passage.numbers:
-                    passage.space, passage.numbers = f"{passage.space}/{index}", [serial]
+                    # Two windows of one log are different traffic, and must not find each other in the cache.
+                    passage.space, passage.numbers = f"{passage.space}/{traffic.window}/{index}", [serial]
                 passage.space = (stream / passage.space).name
         if prefixes:
             _open_with(conversation, next(prefixes))

@@ -3,8 +3,9 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +15,7 @@ from replay.compile.draws import Stream
 from replay.compile.tokenizer import SYLLABLE_WORDS, Ids, Tokenizer
 from replay.errors import InputError
 
+_T = TypeVar("_T")
 _FEWEST_WORDS = 64
 _CHECK_ALLOWANCE, _CHECKED_SHARE = 10_000, 0.002  # the tokens encoded as a sample: so many, and this share of all
 _MOST_PROSE_BYTES = 16 << 20
@@ -22,6 +24,13 @@ _PROSE_CHUNK = re.compile(r".{1,50000}(?:\Z|(?<=\S)(?= \S))|.{1,50000}", re.DOTA
 
 class RuleBroken(Exception):
     """Words that are one token each did not keep their count when joined. From now on all text is checked."""
+
+
+def despite_broken_rule(action: Callable[[], _T]) -> _T:
+    try:
+        return action()
+    except RuleBroken:
+        return action()
 
 
 class Words:
@@ -80,7 +89,9 @@ class Words:
         key, choices = Stream(passage.space).key, len(self._words)
         width = min(passage.block_tokens or passage.tokens, passage.tokens)
         numbers = np.array(passage.numbers, np.uint64)
-        picks = (_scrambled(_scrambled(numbers + key)[:, None] + np.arange(width, dtype=np.uint64)) >> 32) * choices
+        picks = (
+            _scrambled(_scrambled(numbers + np.uint64(key))[:, None] + np.arange(width, dtype=np.uint64)) >> 32
+        ) * choices
         picks >>= 32
         # The first two words spell the block's number, so that different blocks part at once, not just probably.
         laps, picks[:, 0] = np.divmod(numbers + (key >> 32), choices)

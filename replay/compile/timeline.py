@@ -52,7 +52,9 @@ def timeline(
         kept_id = conversation.session_id if keeps_ids else None
         fresh = kept_id is not None or (traffic, conversation.parent) not in open_ends
         session, first = (
-            (next(new_ids) if kept_id is None else kept_id, 0) if fresh else open_ends.pop((traffic, conversation.parent))
+            (next(new_ids) if kept_id is None else kept_id, 0)
+            if fresh
+            else open_ends.pop((traffic, conversation.parent))
         )
         if conversation.name is not None:
             open_ends[traffic, conversation.name] = (session, first + len(conversation.turns))

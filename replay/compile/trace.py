@@ -17,10 +17,10 @@ from replay.compile.prefixes import PrefixTree
 from replay.compile.recipe import Recipe, Traffic, checked_recipe, read_recipe, with_keys
 from replay.compile.rows import row_batches
 from replay.compile.selection import Selection
-from replay.compile.sources.traces import is_trace, tokenizer_of
+from replay.compile.sources.traces import is_counted, is_trace, tokenizer_of
 from replay.compile.spool import Spool
-from replay.compile.text import Prose, RuleBroken, Words
-from replay.compile.timeline import apportion, timeline
+from replay.compile.text import Prose, Words, despite_broken_rule
+from replay.compile.timeline import Entry, apportion, timeline
 from replay.compile.tokenizer import WORDS, Tokenizer, load_tokenizer
 from replay.errors import InputError, ReplayError
 from replay.trace.output import check_output
@@ -65,7 +65,7 @@ def compile_trace(
     try:
         checked = checked_recipe({**mapping, **(overrides or {})})
         # Beside the output, because the system's temporary folder is often held in memory.
-        with tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES, dir=path.parent) as scratch:
+        with tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES, dir=str(path.parent)) as scratch:
             return _compile(checked, path, Spool(scratch), progress)
     except InputError as error:
         if isinstance(recipe, Mapping):
@@ -82,6 +82,9 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Co
     total = recipe.n if starts_ns is None else len(starts_ns)
     counts = apportion(total, [traffic.share or 1 for traffic in recipe.traffic]) if total else None
 
+    asker = "the schedule of stages" if recipe.n is None else "-n"
+    asker = f"its share of {asker}" if len(recipe.traffic) > 1 else asker
+
     progress("Loading the tokenizer", 0, None)
     name, tokenizer = _tokenizer(recipe, notes)
     words = functools.cache(lambda: Words(tokenizer, seed / "words"))
@@ -96,7 +99,7 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Co
         if counts and not counts[index]:
             notes.append(f"{_label(index, traffic)}: its share of {total:,} rounds to no request.")
         else:
-            selection.fill(counts[index] if counts else None)
+            selection.fill(counts[index] if counts else None, asker)
         if text and selection.offsets and not prose.cache_info().currsize:
             notes.append(f"{traffic.source} has text of its own, so --text was not used.")
         return selection
@@ -111,12 +114,11 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Co
         metadata = {"tokenizer": name, "recipe": msgspec.to_builtins(recipe)}
         return write_file(path, TRACE_SCHEMA, row_batches(entries, selections, PrefixTree(spool), progress), metadata)
 
-    try:
-        stored = write()
-    except RuleBroken:
-        stored = write()
+    stored = despite_broken_rule(write)
     if words.cache_info().currsize and words().checks_all:
         notes.append(f"{name} does not count joined words one by one, so every generated prompt was encoded to fit.")
+    if any(traffic.think_time for traffic in recipe.traffic) and not entries[:, Entry._fields.index("turn")].any():
+        notes.append("No conversation has a second turn, so --think-time changed nothing. Try --turns all.")
     for index, selection in enumerate(selections):
         notes += [f"{_label(index, selection.traffic)}: {note}" for note in selection.tally.notes()]
     written = TraceFile(path)
@@ -140,7 +142,6 @@ def _label(index: int, traffic: Traffic) -> str:
 def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]:
     """The name to store, and the tokenizer to count with. A trace of ours brings its counts, and can do without."""
     stored = {tokenizer_of(traffic) for traffic in recipe.traffic if is_trace(traffic)}
-    counted = all(is_trace(traffic) and not traffic.prefix_tokens for traffic in recipe.traffic)
     name = recipe.tokenizer or (stored.pop() if len(stored) == 1 else None)
     try:
         if name is None:
@@ -150,7 +151,7 @@ def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]
             )
         return name, load_tokenizer(name)
     except InputError:
-        if recipe.tokenizer or not counted:
+        if recipe.tokenizer or not all(map(is_counted, recipe.traffic)):
             raise
     notes.append(
         f"The trace's tokenizer {f'{name} cannot be loaded' if name else 'is not recorded'}, so prefix_tokens "

@@ -1,11 +1,166 @@
-"""Reads a source into conversations."""
+"""Reads a source into conversations: recognises each file's format, and accounts for every row."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from replay.compile.conversation import Conversation, Progress, Tally
 from replay.compile.recipe import Traffic
-from replay.compile.sources.traces import read_trace
+from replay.compile.sources.files import Rows, tables
+from replay.compile.sources.formats import ALIASES, FORMATS, TEXT, Binding, Format, plain, unit_in
+from replay.compile.sources.json_rows import Broken
+from replay.compile.sources.row import Reading, Row, Skip
+from replay.compile.sources.traces import is_trace, read_trace
+from replay.compile.sources.values import BadRow, label, shown, time_ns
+from replay.errors import InputError
+
+_LOOK_AHEAD = 20  # rows in which a format may show itself
+_BAD_ROWS_SHOWN = 3
 
 
 def read_source(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[Conversation]:
-    return read_trace(traffic, tally, progress)
+    if is_trace(traffic):
+        yield from read_trace(traffic, tally, progress)
+        return
+    formats = _candidates(traffic)
+
+    def is_header(names: list[str], maybe_prose: bool) -> bool:
+        bindings = ((each, each.bind(names, traffic.columns)) for each in formats)
+        return any(each.needs <= bound.keys() and len(bound) > maybe_prose for each, bound in bindings)
+
+    reading = Reading(traffic, tally)
+    seen: set[str | None] = set()
+    for rows in tables(traffic, is_header, tally, progress):
+        for conversation in _conversations(rows, formats, reading):
+            if traffic.turns == "first" and conversation.name is not None:
+                later = conversation.parent in seen
+                seen.add(conversation.name)
+                if later:
+                    tally.skipped["later turns, under --turns first"] += 1
+                    continue
+            yield conversation
+    if reading.unsent_fields:
+        names = ", ".join(sorted(reading.unsent_fields)[:12])
+        tally.remarks[f"Fields of messages that are not the API's are not sent: {names}."] = 1
+
+
+def _candidates(traffic: Traffic) -> list[Format]:
+    """The formats that the user's flags leave open."""
+    formats = list(FORMATS)
+    if traffic.format:
+        name = plain(ALIASES.get(plain(traffic.format), traffic.format))
+        if not (formats := [each for each in (*FORMATS, TEXT) if plain(each.name) == name]):
+            names = ", ".join(each.name for each in (*FORMATS, TEXT))
+            raise InputError(f"--format {traffic.format} is not known. Leave it out, or use one of {names}, trace.")
+    elif "prompt" in traffic.columns or "input_tokens" in traffic.columns:
+        # A named column does not make a log Azure's or BurstGPT's, whose units it would then be given.
+        formats = [each for each in formats if each.name in ("prompts", "log")]
+    roles = {role for each in formats for role in each.columns}
+    if not (able := [each for each in formats if traffic.columns.keys() <= each.columns.keys()]):
+        unknown = traffic.columns.keys() - roles
+        problem = f"{min(unknown)} is not a role here" if unknown else "these roles do not go together"
+        raise InputError(
+            f"--column: {problem}. Text has prompt or messages, reply and system; a log has input_tokens, blocks and "
+            "session; both have output_tokens, time, model and tag."
+        )
+    return able
+
+
+def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> Iterator[Conversation]:
+    traffic, tally = reading.traffic, reading.tally
+    found, rows = _recognise(rows, formats, traffic)
+    if found is None:
+        found = TEXT  # there is no sound row, so it only has bad ones to report
+    else:
+        tally.remarks[f"Read as {found.name}{', one prompt a line' * (found is TEXT)}."] = 1
+    reading.block_tokens = traffic.block_tokens or found.block_tokens
+
+    @functools.lru_cache(256)
+    def bind(keys: tuple[str, ...]) -> tuple[Binding, str | None]:
+        binding = found.bind(keys, traffic.columns)
+        if missing := found.needs - binding.keys():
+            raise BadRow(f"has no {' or '.join(sorted(missing))}, unlike other {found.name} rows")
+        stated = unit_in(binding["time"][-1]) if "time" in binding else None
+        unit = traffic.time_unit or stated or (None if "time" in traffic.columns else found.time_unit)
+        if unit and not traffic.time_unit:
+            tally.remarks[f"Times are taken to be in {unit}; --time-unit changes that."] = 1
+        return binding, unit
+
+    for number, value in rows.numbered:
+        try:
+            record = _record(value)
+            binding, unit = bind(tuple(record))
+            row = _by_role(record, binding)
+            conversation = found.read(row, reading)
+            if "time" in row:
+                conversation.time_ns = time_ns(row["time"], unit, traffic.date_order)
+            for role in ("model", "tag"):
+                for turn in conversation.turns if role in row else ():
+                    setattr(turn, role, label(row[role]))
+        except Skip as skip:
+            tally.skipped[str(skip)] += 1
+        except BadRow as fault:
+            _bad_row(f"{rows.place} {number} {fault}", isinstance(fault, Broken), reading)
+        except InputError as error:
+            raise InputError(f"{rows.place} {number} {error}") from None
+        else:
+            yield conversation
+
+
+def _bad_row(problem: str, fatal: bool, reading: Reading) -> None:
+    if fatal:
+        raise InputError(f"{problem}. Mend the file; the rows after this one cannot be found.")
+    if not reading.traffic.skip_bad_rows:
+        raise InputError(f"{problem}. Mend it, or pass --skip-bad-rows.")
+    reading.tally.skipped["bad rows"] += 1
+    if reading.tally.skipped["bad rows"] <= _BAD_ROWS_SHOWN:
+        reading.tally.remarks[f"Skipped: {problem}.".replace("{}", "{ }")] = 1
+
+
+def _record(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, str | list):
+        return {"prompt" if isinstance(value, str) else "messages": value}
+    raise BadRow(f"is {shown(value)}, not an object")
+
+
+def _by_role(record: dict[str, Any], binding: Binding) -> Row:
+    row = {}
+    for role, (key, *inner) in binding.items():
+        value = record[key]
+        for name in inner:
+            value = value.get(name) if isinstance(value, dict) else None
+        row[role] = value
+    return row
+
+
+def _recognise(rows: Rows, formats: Sequence[Format], traffic: Traffic) -> tuple[Format | None, Rows]:
+    """The format of a file, and all its rows."""
+    top = list(itertools.islice(rows.numbered, _LOOK_AHEAD))
+    numbered = itertools.chain(top, rows.numbered)
+    records = [_record(value) for _, value in top if isinstance(value, dict | list)]
+    if not records:
+        return TEXT if any(isinstance(value, str) for _, value in top) else None, rows._replace(numbered=numbered)
+    file = rows.place.rpartition(",")[0]
+    named = {role for role, name in traffic.columns.items() if name}
+    for each in formats:
+        bound = [_by_role(record, each.bind(record, traffic.columns)) for record in records]
+        told = bool(traffic.format) or each.needs <= named
+        if any(each.needs | named <= row.keys() and (told or each.fits(row)) for row in bound):
+            return each, rows._replace(numbered=numbered)
+    lists = [value for value in records[0].values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(top) == len(lists) == 1 and not rows.place.endswith("item"):  # rows wrapped as in {"data": [...]}
+        return _recognise(Rows(f"{file}, item", enumerate(lists[0], 1)), formats, traffic)
+    columns = ", ".join(shown(key) for key in itertools.islice(records[0], 20))
+    for role in sorted(named):
+        if all(role not in each.bind(records[0], traffic.columns) for each in formats):
+            raise InputError(f"{file} has no column {traffic.columns[role]!r} for --column {role}. It has {columns}.")
+    raise InputError(
+        f"{file} is not in {f'the format {traffic.format}' if traffic.format else 'a known format'}: its columns are "
+        f"{columns}. Name them: --column prompt=NAME for text, or --column time=NAME --column input_tokens=NAME "
+        "--column output_tokens=NAME for a log. For one prompt a line, pass --format text."
+    )

@@ -26,6 +26,12 @@ def is_trace(traffic: Traffic) -> bool:
         return False
 
 
+def is_counted(traffic: Traffic) -> bool:
+    """Whether every prompt's length is known without a tokenizer."""
+    unchanged = is_trace(traffic) and not traffic.prefix_tokens
+    return unchanged and bool(TraceFile(traffic.source or "").integers("input_tokens").all())
+
+
 def tokenizer_of(traffic: Traffic) -> str | None:
     name = TraceFile(traffic.source or "").metadata.get("tokenizer")
     return name if isinstance(name, str) else None
@@ -47,7 +53,7 @@ def read_trace(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[C
                 if len({row["turn"] for row in rows}) < len(rows):
                     raise InputError(f"{trace.path} has a turn twice in session {session}. Give each its own.")
                 if traffic.turns == "first":
-                    tally.remarks["--turns first left out {} later turns."] += len(rows) - 1
+                    tally.remarks["Later turns that --turns first left out: {}."] += len(rows) - 1
                     del rows[1:]
                 yield _conversation(rows)
         done += len(batch)

@@ -1,0 +1,56 @@
+"""Streams the rows of a delimited table, whatever its delimiter and whatever stands above its header."""
+
+import csv
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from replay.compile.sources.json_rows import Broken
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow
+
+HEADER_LINES = 50  # how far down a header may be
+_DELIMITERS = ",;\t|"
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    padded: bool  # whether a space follows each delimiter
+
+
+def find_header(lines: Sequence[str], is_known: Callable[[list[str]], bool]) -> Header | None:
+    """The first line with names that we know."""
+    return next((header for header in _readings(lines) if is_known(header.names)), None)
+
+
+def widest_header(lines: Sequence[str]) -> Header | None:
+    return max(_readings(lines), key=lambda header: len(header.names), default=None)
+
+
+def _readings(lines: Sequence[str]) -> Iterator[Header]:
+    for number, line in enumerate(lines, 1):
+        if line.strip() and len(line) < 100_000:
+            splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+            mark = max(splits, key=lambda mark: len(splits[mark]))
+            yield Header(number, mark, [name.strip() for name in splits[mark]], f"{mark} " in line)
+
+
+def csv_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Any]]:
+    """Each row's first line and its cells by name, or a `BadRow` in their place. `lines` follow the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    names = header.names
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            fault = BadRow if line == header.line + reader.line_num else Broken  # it may have swallowed other rows
+            yield line, Broken(TOO_LARGE) if "limit" in str(error) else fault(f"has a stray quote ({error})")
+            continue
+        if any(cells[len(names) :]):
+            yield line, BadRow(f"has {len(cells)} cells for {len(names)} columns (quote any with {header.delimiter!r})")
+        elif "".join(cells).strip() and cells != names:  # files that were joined repeat their header
+            yield line, dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))

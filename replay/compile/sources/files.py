@@ -1,0 +1,192 @@
+"""Opens a file, a folder or a Hugging Face dataset, and tells from the content how its rows are stored."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replay.compile.conversation import Progress, Tally
+from replay.compile.recipe import Traffic
+from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, find_header, widest_header
+from replay.compile.sources.json_rows import json_rows
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE
+from replay.compile.tokenizer import quiet_libraries
+from replay.errors import InputError
+
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|\Z))')
+
+IsHeader = Callable[[list[str], bool], bool]  # takes names, and whether they might be a line of prose
+
+
+class Rows(NamedTuple):
+    place: str  # with a row's number after it, where that row is
+    numbered: Iterator[tuple[int, Any]]
+
+
+def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: Progress) -> Iterator[Rows]:
+    """The rows of each file of a source. Each must be read before the next is asked for."""
+    source = traffic.source or ""
+    path = Path(source)
+    try:
+        if source.startswith("hf:") or (path.is_dir() and (traffic.split or traffic.config)):
+            yield Rows(f"{source}, row", _hub_rows(traffic, tally, progress))
+            return
+        paths = _data_files(path, tally) if path.is_dir() else [path]
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
+    if traffic.split or traffic.config:
+        raise InputError(f"--split and --config choose among a dataset's files, but {source} is no folder or hf:NAME.")
+    for path in paths:
+        with _refusing(path), path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as borrowed:
+            unit, numbered = _rows(path, borrowed, traffic, is_header)  # whose wrappers close it when they are done
+            yield Rows(f"{path}, {unit}", _watched(numbered, path, file, progress))
+
+
+def _data_files(folder: Path, tally: Tally) -> list[Path]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
+    files = [path for path in files if not _NOT_DATA.fullmatch(path.name)]
+    data = [path for path in files if _DATA_SUFFIXES & _suffixes(path)]
+    if not data:
+        raise InputError(f"{folder} has no file that ends in {', '.join(sorted(_DATA_SUFFIXES))}. Name a file.")
+    for verb, some in (("read", data), ("not read", sorted(set(files) - set(data)))):
+        names = ", ".join(str(path.relative_to(folder)) for path in some[:5]) + ", ..." * (len(some) > 5)
+        tally.remarks[f"Files {verb} ({{}}): {names}."] = len(some)
+    return data
+
+
+def _suffixes(path: Path) -> set[str]:
+    return {suffix.lower() for suffix in path.suffixes[-2:]}
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path; a Hugging Face dataset is hf:NAME.") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in the encoding expected ({error}). Name it with --encoding.") from None
+    except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from None
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{path} is damaged or truncated ({cause}). Copy or download it again.") from None
+
+
+def _watched(rows: Iterable[Any], path: Path, file: io.BufferedReader, progress: Progress) -> Iterator[Any]:
+    size = path.stat().st_size if file.seekable() else None
+    with _refusing(path):
+        for index, row in enumerate(rows):
+            if index % 256 == 0:
+                progress("Reading", file.raw.tell() if size else index, size)
+            yield row
+
+
+def _rows(path: Path, file: io.BufferedReader, traffic: Traffic, is_header: IsHeader) -> tuple[str, Iterable[Any]]:
+    head = file.peek(8)
+    if head.startswith(b"PAR1"):
+        parquet = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
+        return "row", _arrow_rows(parquet.iter_batches(256, use_threads=False))
+    if head.startswith((b"\xff\xff\xff\xff", b"ARROW1")):
+        file.read(8 if head.startswith(b"ARROW1") else 0)  # the file format is the stream format in a wrapper
+        return "row", _arrow_rows(pa.ipc.open_stream(file))
+    for magic, unpack in _UNPACKERS.items():
+        if head.startswith(magic):
+            file = io.BufferedReader(unpack(file))
+            head = file.peek(8)
+            break
+    try:
+        text = io.TextIOWrapper(file, traffic.encoding or json.detect_encoding(head), "surrogateescape")
+    except LookupError:
+        raise InputError(f"--encoding {traffic.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
+    start = text.read(1 << 16).lstrip("\ufeff")
+    if "\0" in start or head.startswith((b"PAR1", b"PK\3\4")):
+        raise InputError(
+            f"{path} is not text, Parquet or Arrow. Unpack it if it is an archive, or save it as CSV if a spreadsheet."
+        )
+    return "line", _text_rows(path, start, text, traffic, is_header)
+
+
+def _text_rows(path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is_header: IsHeader) -> Iterable[Any]:
+    suffixes = _suffixes(path)
+    if traffic.format != "text" and _JSON_START.match(start):
+        pending = [start]
+        return json_rows(lambda size: pending.pop() if pending else text.read(size))
+    lines = _lines(path, start, text)
+    top = list(itertools.islice(lines, HEADER_LINES))
+    tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
+    header = find_header(top, lambda names: is_header(names, ".txt" in suffixes and not tabular))
+    if traffic.format != "text" and (header := header or (widest_header(top) if tabular else None)):
+        return csv_rows(itertools.chain(top[header.line :], lines), header)
+    if traffic.format != "text" and suffixes & {".json", ".jsonl", ".ndjson"}:  # its first row is a bad one
+        rest = itertools.chain(top, lines)
+        return json_rows(lambda _: next(rest, ""))
+    numbered = enumerate(itertools.chain(top, lines), 1)
+    return ((number, line.removesuffix("\n")) for number, line in numbered if line.strip())
+
+
+def _lines(path: Path, start: str, text: io.TextIOBase) -> Iterator[str]:
+    first = io.StringIO(start + text.readline(MOST_ROW_CHARACTERS))
+    for number, line in enumerate(itertools.chain(first, iter(lambda: text.readline(MOST_ROW_CHARACTERS), "")), 1):
+        if len(line) >= MOST_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number} {TOO_LARGE}. Remove it.")
+        yield line
+
+
+def _arrow_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Any]]:
+    return enumerate((_unpadded(row) for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object the fields of all the others, as nulls."""
+
+    def strip(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: strip(item) for key, item in value.items() if item is not None}
+        return [strip(item) for item in value] if isinstance(value, list) else value
+
+    return {name: strip(value) for name, value in row.items()}
+
+
+def _hub_rows(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[tuple[int, Any]]:
+    name = (traffic.source or "").removeprefix("hf:")
+    try:
+        with quiet_libraries():
+            import datasets
+
+            datasets.disable_progress_bars()
+            splits = datasets.load_dataset(name, traffic.config, streaming=True)
+        split = traffic.split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise InputError(f"{traffic.source} has no split {split!r}. Give --split one of {', '.join(splits)}.")
+        tally.remarks[f"The split {split} was read, of {', '.join(splits)}."] = len(splits) > 1
+        for number, row in enumerate(splits[split], 1):
+            progress("Reading", number, None)
+            yield number, _unpadded(row)
+    except InputError:
+        raise
+    except Exception as error:  # the library raises every kind
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"Cannot load the dataset {name} ({cause}). Check its name and --config; a gated one needs HF_TOKEN."
+        ) from None

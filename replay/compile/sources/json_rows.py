@@ -1,0 +1,84 @@
+"""Streams the rows of JSON in any layout: one array, a value a line, or values one after another."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow
+
+_CHUNK = 1 << 20
+_ROW_START = re.compile(r"[^\s,\ufeff]")  # files that were joined have a byte order mark between them
+_NEXT_ROW_LINE = re.compile(r'\n(?=[ \t]?[{\["])')
+_MESSAGE_LIST = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
+_decode = json.JSONDecoder().raw_decode
+
+
+class Broken(BadRow):
+    """A fault after which the next row cannot be found."""
+
+
+def json_rows(read: Callable[[int], str]) -> Iterator[tuple[int, Any]]:
+    """Each row's line and its value, or a `BadRow` in its place."""
+    window, in_array = _Window(read), False
+    while window.seek(_ROW_START):
+        character = window.text[window.at]
+        if character == ("]" if in_array else "[") and not _MESSAGE_LIST.match(window.text, window.at):
+            in_array = not in_array
+            window.advance(window.at + 1)
+            continue
+        line = window.line
+        try:
+            yield line, window.value()
+        except BadRow as fault:
+            yield line, Broken(*fault.args) if in_array else fault
+            if in_array or not window.seek(_NEXT_ROW_LINE):
+                return
+    if in_array:
+        yield window.line, Broken("ends before its array does, so the file was cut short")
+
+
+class _Window:
+    """The part of a text that is being read, and the line that it has reached."""
+
+    def __init__(self, read: Callable[[int], str]) -> None:
+        self._read = read
+        self.text, self.at, self.line = "", 0, 1
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def seek(self, pattern: re.Pattern[str]) -> bool:
+        while not (match := pattern.search(self.text, self.at)):
+            self.advance(max(self.at, len(self.text) - 2))  # a match may begin in the last characters
+            if not self._extend():
+                return False
+        self.advance(match.start())
+        return True
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self.text, self.at)
+            except RecursionError:
+                raise Broken(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                if error.pos >= len(self.text) - 16 or error.msg.startswith("Unterminated"):
+                    if len(self.text) - self.at >= MOST_ROW_CHARACTERS:
+                        raise Broken(TOO_LARGE) from None
+                    if self._extend():
+                        continue
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                raise BadRow(f"is not valid JSON ({error.msg.removesuffix(' at')}, on line {line})") from None
+            except ValueError:
+                raise BadRow("has a number with thousands of digits") from None
+            self.advance(end)
+            return value
+
+    def _extend(self) -> bool:
+        held = len(self.text) - self.at
+        more = self._read(min(max(_CHUNK, held), MOST_ROW_CHARACTERS - held))
+        if more:
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)

@@ -1,0 +1,174 @@
+"""Reads one cell as text, a count or a time, however it was saved, and refuses what could mean two things."""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal, InvalidOperation
+from typing import Any, cast
+
+import dateutil.parser  # type: ignore[import-untyped, unused-ignore]
+
+from replay.compile.draws import MOST_TOKENS
+from replay.errors import InputError
+
+MOST_ROW_CHARACTERS = 32 << 20
+MOST_DEPTH = 100
+TOO_LARGE = f"is over the limit of {MOST_ROW_CHARACTERS >> 20} MiB a row"
+TOO_DEEP = f"is nested deeper than the limit of {MOST_DEPTH} levels"
+
+UNIT_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_NUMBER = re.compile(r"[+-]?[\d.,'’ \xa0\u202f]*\d\.?([eE][+-]?\d{1,3})?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,'’ \xa0\u202f])\d{3}(?P<more>(?P=mark)\d{3})*([.,]\d+)?")
+_NANOSECONDS = re.compile(r":\d\d[.,]\d{6}(\d{1,3})")
+
+
+class BadRow(Exception):
+    """Its text ends the sentence that begins with the row's place."""
+
+
+def shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) < 64 and bool(_NUMBER.fullmatch(value.strip()))
+    return isinstance(value, int | float | Decimal) and not isinstance(value, bool)
+
+
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        if isinstance(value, list | dict | bytes):
+            raise BadRow(f"has {shown(value)} as its {what}, which is not text")
+        return "" if is_blank(value) else str(value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        if "\udc80" <= value[error.start] <= "\udcff":  # how the decoder marks a byte that it cannot read
+            raise BadRow("is not UTF-8 (name the file's encoding, as in --encoding cp1252)") from None
+        raise BadRow(f"has half of a surrogate pair, {value[error.start]!a}, which no server can be sent") from None
+    return value
+
+
+def label(value: Any) -> str | None:
+    """An id or a name. 7, 7.0 and "7" are the same one."""
+    return text(value, "label").strip().removesuffix(".0") or None
+
+
+def nested(value: Any, what: str) -> Any:
+    """A list or an object, which tables hold as a string of JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except ValueError:
+        raise BadRow(f"has {shown(value)} as its {what}, which is not JSON") from None
+
+
+def as_json(fields: dict[str, Any]) -> str | None:
+    """Fields that pass through to the server."""
+    level: list[Any] = [fields]
+    for _ in range(MOST_DEPTH):
+        containers = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in containers for item in items if isinstance(item, list | dict)]
+        if not level:
+            break
+    else:
+        raise BadRow(TOO_DEEP)
+    try:
+        return (
+            text(json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":")), "JSON")
+            if fields
+            else None
+        )
+    except (TypeError, ValueError) as error:
+        raise BadRow(f"has a value that JSON cannot hold ({error})") from None
+
+
+def count(value: Any, what: str) -> int:
+    if isinstance(value, str) and len(value) < 10 and value.isdecimal():
+        value = int(value)
+    number = value if type(value) is int else _decimal(value, what, whole=True)
+    if not 0 <= number <= MOST_TOKENS or number % 1:
+        raise BadRow(f"has {shown(value)} as its {what}, which is not a whole number from 0 to {MOST_TOKENS:,}")
+    return int(number)
+
+
+def _decimal(value: Any, what: str, whole: bool) -> Decimal:
+    if is_blank(value):
+        raise BadRow(f"has no {what}")
+    spelled = str(value).strip()
+    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(spelled)):
+        # With one point or comma, 1.234 is an odd count, and 1,234 a time that could be read either way.
+        lone = None if grouped["more"] or grouped[3] else grouped["mark"]
+        if lone == ("." if whole else ","):
+            raise BadRow(f"has {shown(value)} as its {what}: thousands or decimals? Write plain numbers, like 1234.5")
+        if lone != ".":
+            spelled = spelled.replace(grouped["mark"], "")
+    try:
+        if is_number(value) and (number := Decimal(spelled.replace(",", "."))).is_finite():
+            return number
+    except InvalidOperation:
+        pass
+    raise BadRow(f"has {shown(value)} as its {what}, which is not a number")
+
+
+def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
+    """A number in `unit`, or a date. One with no zone is taken as UTC, which is right for the gaps between them."""
+    if is_number(value):
+        if unit is None:
+            raise InputError(
+                f"has the time {shown(value)}, which does not show its unit. Pass --time-unit s, ms, us or ns."
+            )
+        time = round(_decimal(value, "time", whole=False) * UNIT_NS[unit])
+    elif isinstance(value, timedelta):
+        time = value // _MICROSECOND * 1000 + getattr(value, "nanoseconds", 0)
+    elif is_blank(value):
+        raise BadRow("has no time")
+    else:
+        spelled = str(value).strip()
+        date = _date(spelled, date_order)
+        beyond = _NANOSECONDS.search(spelled)  # `datetime` stops at microseconds
+        time = (date - _EPOCH if date.tzinfo else date.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND * 1000
+        time += int(beyond[1].ljust(3, "0")) if beyond else 0
+    if abs(time) >= 2**62:
+        raise BadRow(f"has the time {shown(value)}, which is out of range (check --time-unit)")
+    return time
+
+
+def _date(spelled: str, order: str | None) -> datetime:
+    try:
+        return datetime.fromisoformat(spelled)
+    except ValueError:
+        pass
+    year_first = bool(re.match(r"\d{4}", spelled))
+    try:
+        # Two readings differ if the text leaves out its date, or leaves open which number is the day.
+        first, second = (
+            dateutil.parser.parse(spelled[:100], default, dayfirst=not year_first and guess == "dmy", tzinfos=_zone)
+            for default, guess in ((datetime(2000, 1, 1), order or "dmy"), (datetime(2000, 3, 3), order or "mdy"))
+        )
+        if first == second:
+            return cast(datetime, first)
+    except (ValueError, ArithmeticError):
+        raise BadRow(
+            f"has {shown(spelled)} as its time, which is neither a number nor a date with a known zone"
+        ) from None
+    if (first.day, first.month) == (second.month, second.day):
+        raise InputError(f"has the date {shown(spelled)}: is the day or the month first? Pass --date-order dmy or mdy.")
+    raise BadRow(f"has {shown(spelled)} as its time, which lacks a date (a spreadsheet may have cut it)")
+
+
+def _zone(name: str | None, offset_s: int | None) -> int | None:
+    if name and offset_s is None:
+        raise ValueError(name)  # abbreviations such as CST name several zones
+    return offset_s

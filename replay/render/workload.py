@@ -1,0 +1,76 @@
+"""Draws a workload in the terminal."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from replay.render.table import Table, number, percent
+from replay.render.terminal import print_caveats, print_line, print_table
+
+_BAR_WIDTH, _CHART_WIDTH, _CHART_HEIGHT, _MOST_LABELS = 30, 60, 5, 8
+_STATISTICS = ("min", "mean", "median", "p90", "p99", "max")
+
+
+def print_workload(name: str, workload: Mapping[str, Any]) -> None:
+    levels = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " ....####"
+    print_line(f"{name}: a {workload['kind']}", "bold")
+    for label, value in _facts(workload).items():
+        print_line(f"  {label:<15}{value}")
+    sides = {side: workload[f"{side.lower()}_tokens"] for side in ("Input", "Output")}
+    sides = {side: lengths for side, lengths in sides.items() if lengths}
+    rows = [[side, *(f"{lengths[key]:,.0f}" for key in _STATISTICS)] for side, lengths in sides.items()]
+    if rows:
+        print_table(Table("Tokens a request", ["", *_STATISTICS], rows))
+    for side, lengths in sides.items():
+        if len(lengths["bins"]) > 1:
+            print_table(_histogram(f"{side} lengths", lengths["bins"], levels[-1]))
+    if len(workload["arrival_rates"]) > 1:
+        print_line()
+        print_line("Arrivals, requests/s", "bold")
+        for line in _chart(workload["arrival_rates"], workload["span_s"], levels):
+            print_line(line)
+    print_caveats([], workload["notes"])
+
+
+def _facts(workload: Mapping[str, Any]) -> dict[str, str]:
+    requests, conversations, span_s = workload["requests"], workload["conversations"], workload["span_s"]
+    inputs, longest, reuse = (workload[key] for key in ("total_input_tokens", "longest_request_tokens", "prefix_reuse"))
+    facts = {
+        "Requests": f"{requests:,}" + (f" in {conversations:,} conversations" if conversations < requests else ""),
+        "Tokens": f"{'unknown' if inputs is None else f'{inputs:,}'} in, {workload['total_output_tokens']:,} out",
+        "Context needed": "unknown" if longest is None else f"{longest:,} tokens and the chat template's",
+        "Arrivals": f"{workload['rate']:,.4g} a second over {span_s:,.3f} s" if span_s else "all due at once",
+        "Prefix reuse": "unknown" if reuse is None else f"{percent(reuse)} of input tokens, with an unbounded cache",
+        "Tags": _counted(workload["tags"]),
+        "Models": _counted(workload["models"]),
+        "Tokenizer": workload["tokenizer"] or "not recorded",
+        "requests_hash": workload["requests_hash"],
+        "schedule_hash": workload["schedule_hash"],
+    }
+    return {label: value for label, value in facts.items() if value}
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    named = [f"{' '.join(name.split())} ({count:,})" for name, count in counts.items()]
+    more = len(named) - _MOST_LABELS
+    return ", ".join(named[:_MOST_LABELS]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _histogram(title: str, bins: list[dict[str, int]], block: str) -> Table:
+    most = max(each["requests"] for each in bins)
+    rows = [
+        [*(f"{each[key]:,}" for key in each), block * math.ceil(_BAR_WIDTH * each["requests"] / most)] for each in bins
+    ]
+    return Table(title, ["from", "to", "requests", ""], rows, text_columns=(3,))
+
+
+def _chart(rates: list[float], span_s: float, levels: str) -> list[str]:
+    steps, width, peak = len(levels) - 1, _CHART_WIDTH // len(rates), max(rates)
+    heights = [math.ceil(rate / peak * _CHART_HEIGHT * steps) for rate in rates]
+    lines = []
+    for row in reversed(range(_CHART_HEIGHT)):
+        label = f"{peak:,.4g}" if row == _CHART_HEIGHT - 1 else "" if row else "0"
+        cells = "".join(levels[min(steps, max(0, height - row * steps))] * width for height in heights)
+        lines.append(f"{label:>9} {cells}")
+    return [*lines, f"{'':>9} 0 s{f'{number(span_s)} s':>{width * len(rates) - 3}}"]
