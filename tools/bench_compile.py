@@ -57,12 +57,9 @@ def compare_with_encoding(trace: Path, tokenizer_name: str, every: int, compilin
             sys.exit("A prompt does not encode to its stored length.")
         tokens += sum(counts)
     scale = file.integers("input_tokens").sum() / tokens
-    print(
-        f"Encoding Mooncake's prompts, scaled from {1 / scale:.0%}: {wall_s * scale:.1f} s wall, {cpu_s * scale:.1f} s CPU"
-    )
-    print(
-        f"Compiling is {wall_s * scale / compiling.wall_s:.1f}x faster by wall, {cpu_s * scale / compiling.cpu_s:.1f}x by CPU"
-    )
+    wall_s, cpu_s = wall_s * scale, cpu_s * scale
+    print(f"{f'Encoding its prompts, from {1 / scale:.0%} of them':<44}{wall_s:6.1f} s wall {cpu_s:6.1f} s CPU")
+    print(f"Compiling is {wall_s / compiling.wall_s:.1f} times faster by wall, {cpu_s / compiling.cpu_s:.1f} by CPU")
 
 
 def write_array(path: Path, seed_file: Path, megabytes: float) -> None:

@@ -66,8 +66,9 @@ class Selection:
         if not kept:
             raise InputError(f"{self._has('no')}. {self._cure_for_none()}")
         if wanted and len(kept) < wanted and not self.traffic.repeat:
+            fewer = "Lower -n" if asker == "-n" else "Ask for fewer"
             raise InputError(
-                f"{self._has(f'{len(kept):,}')}, but {asker} asks for {wanted:,}. {'Lower -n' if asker == '-n' else 'Ask for fewer'}, "
+                f"{self._has(f'{len(kept):,}')}, but {asker} asks for {wanted:,}. {fewer}, "
                 "or pass --repeat to reuse prompts (which warms the server's cache)."
             )
         self.offsets = array("q", np.array(self.offsets)[np.argsort(order[kept])].tolist())

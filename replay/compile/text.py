@@ -89,9 +89,10 @@ class Words:
         key, choices = Stream(passage.space).key, len(self._words)
         width = min(passage.block_tokens or passage.tokens, passage.tokens)
         numbers = np.array(passage.numbers, np.uint64)
-        picks = (
-            _scrambled(_scrambled(numbers + np.uint64(key))[:, None] + np.arange(width, dtype=np.uint64)) >> 32
-        ) * choices
+        seeds = _scrambled(numbers + np.uint64(key))
+        picks = _scrambled(np.add.outer(seeds, np.arange(width, dtype=np.uint64)))
+        picks >>= 32
+        picks *= choices
         picks >>= 32
         # The first two words spell the block's number, so that different blocks part at once, not just probably.
         laps, picks[:, 0] = np.divmod(numbers + (key >> 32), choices)

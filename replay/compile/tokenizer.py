@@ -84,12 +84,29 @@ def load_tokenizer(name: str) -> Tokenizer:
         ) from None
 
 
+def _definition(name: str) -> str | None:
+    """The path of its tokenizer.json, if it has one."""
+    if os.path.exists(name):
+        path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+        return path if os.path.exists(path) else None
+    if name.startswith((".", "/", "~")):
+        raise ValueError("there is no such file or folder")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return hf_hub_download(name, "tokenizer.json")
+    except errors.LocalEntryNotFoundError:
+        raise ValueError("the hub cannot be reached, and it is not in the cache") from None
+    except errors.EntryNotFoundError:
+        return None
+
+
 def _load(name: str) -> Tokenizer:
-    if os.path.isfile(name):
+    # The model's own file comes first: what transformers builds from it changes between releases, and so would counts.
+    if path := _definition(name):
         import tokenizers
 
-        return _compiled(name, tokenizers.Tokenizer.from_file(name))
-    # Servers load theirs through transformers, which may amend what tokenizer.json says.
+        return _compiled(name, tokenizers.Tokenizer.from_file(path))
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
