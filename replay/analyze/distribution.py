@@ -12,7 +12,7 @@ from replay.analyze.rows import Floats, Integers
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 STATISTICS = ("mean", "std", "min", *QUANTILES, "max")
-_MOST_DISTINCT = 1 << 15
+_MOST_DISTINCT = 1 << 14
 _FEWEST_BEYOND = 5
 
 
@@ -34,7 +34,7 @@ class Tally:
     def add(self, values: Floats) -> None:
         self._pending.append(values)
         self._pending_count += len(values)
-        if self._pending_count > _MOST_DISTINCT:
+        if self._pending_count > 2 * _MOST_DISTINCT:
             self._merge()
 
     def table(self) -> tuple[Floats, Integers]:
@@ -49,7 +49,7 @@ class Tally:
         values, counts = np.concatenate([self._values, new]), np.concatenate([self._counts, new_counts])
         order = np.argsort(values, kind="stable")
         values, counts = values[order], counts[order]
-        while len(starts := np.flatnonzero(np.diff(values, prepend=np.nan))) > _MOST_DISTINCT:
+        while len(starts := _first_of_each(values)) > _MOST_DISTINCT:
             self.lost_bits += 1
             values = _rounded(values, self.lost_bits)
         self._values, self._counts = values[starts], np.add.reduceat(counts, starts)
@@ -111,6 +111,12 @@ class Distribution:
         self._squares += len(values) * (float(values.var()) + shift**2 * self.count / count)
         self._mean += shift * (len(values) / count)
         self._min, self._max, self.count = min(self._min, values.min()), max(self._max, values.max()), count
+
+
+def _first_of_each(ordered: Floats) -> Integers:
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return np.flatnonzero(is_first)
 
 
 def _rounded(values: Floats, bits: int) -> Floats:

@@ -35,6 +35,7 @@ class Rows:
     def __init__(self, batch: pa.RecordBatch) -> None:
         self.batch = batch
         self._floats: dict[str, Floats] = {}
+        self._labels: dict[str, tuple[list[Any], Integers]] = {}
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -50,8 +51,10 @@ class Rows:
 
     def labels(self, column: str) -> tuple[list[Any], Integers]:
         """A text column's distinct values, None among them, and each row's index into those."""
-        encoded = self.batch[column].dictionary_encode(null_encoding="encode")
-        return encoded.dictionary.to_pylist(), _stored(encoded.indices).astype(np.int64)
+        if column not in self._labels:
+            encoded = self.batch[column].dictionary_encode(null_encoding="encode")
+            self._labels[column] = encoded.dictionary.to_pylist(), _stored(encoded.indices).astype(np.int64)
+        return self._labels[column]
 
     def among(self, column: str, *values: str | None) -> Mask:
         labels, codes = self.labels(column)
@@ -134,7 +137,7 @@ class Rows:
         """The chosen rows' values of a latency, in ms."""
         values: Floats = getattr(self, metric)
         if not chosen.all():
-            values = values[np.repeat(chosen, self.gaps) if metric == "itl" else chosen]
+            values = values.compress(np.repeat(chosen, self.gaps) if metric == "itl" else chosen)
         return values[~np.isnan(values)]
 
     def meets(self, slo: Slo) -> Mask:

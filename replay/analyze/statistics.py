@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
 
 from replay.analyze.rows import Floats, Integers
 
@@ -22,10 +21,14 @@ class Estimate:
 
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the change, as fractions of A."""
+        from scipy.special import stdtrit  # here, so that only a diff pays for loading SciPy
+
         margin = self.standard_error * stdtrit(self.degrees_of_freedom, 1 - ALPHA / 2)
         return math.expm1(self.log_ratio - margin), math.expm1(self.log_ratio + margin)
 
     def p_value(self) -> float:
+        from scipy.special import stdtr
+
         if not self.standard_error:
             return 0.0 if self.log_ratio else 1.0
         return float(2 * stdtr(self.degrees_of_freedom, -abs(self.log_ratio) / self.standard_error))

@@ -1,0 +1,98 @@
+import csv
+import json
+import re
+
+import pytest
+
+from replay.analyze.diff import diff
+from replay.analyze.summary import summarize
+from replay.render.csv import write_csv
+from replay.render.diff import print_diff
+from replay.render.markdown import diff_markdown
+from replay.render.report import print_report
+from replay.render.table import number, percent
+from tests.analyze.results import failed, row, varied, write
+from tests.support import cli, write_trace
+
+HOSTILE = "[red]x[/red] \x1b[2J <b>|@someone"
+
+
+@pytest.fixture
+def sides(tmp_path):
+    return write(tmp_path / "a.parquet", varied()), write(tmp_path / "b.parquet", varied(slower=1.3))
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    rows = [row(i, tag=HOSTILE if i % 2 else "plain") for i in range(30)]
+    return write(tmp_path / "hostile.parquet", [*rows, failed(30, error=HOSTILE)])
+
+
+def test_json_is_alone_on_stdout_and_warnings_go_to_stderr(hostile, tmp_path):
+    done = cli("report", hostile, "--json", "--slo", "ttft=1s", "--csv", tmp_path / "rows.csv")
+    assert json.loads(done.stdout) == summarize(hostile, slo="ttft=1s")
+    assert "warning [errors]" in done.stderr
+
+
+def test_a_tripped_gate_exits_1_and_still_prints_the_diff(sides):
+    done = cli("diff", *sides, "--json", "--max-regression", "median_ttft_ms=5%", expect=1)
+    assert json.loads(done.stdout)["metrics"]["median_ttft_ms"]["verdict"] == "worse"
+    assert "median_ttft_ms is worse by 30.0%" in done.stderr
+    assert "| **worse** |" in cli("diff", *sides, "--markdown", "--max-regression", "median_ttft_ms=50%").stdout
+
+
+def test_bad_input_exits_2_with_its_cure(sides, hostile, tmp_path):
+    (taken := tmp_path / "taken.html").write_text("mine")
+    (tmp_path / "empty").mkdir()
+    for arguments, cure in [
+        (["diff", sides[0], hostile], "--allow-different"),
+        (["report", write_trace(tmp_path / "trace.parquet", 1)], "replay run"),
+        (["report", tmp_path / "empty"], "holds no result"),
+        (["report", hostile, "--window", "soon"], "START:END"),
+        (["report", hostile, "--html", taken], "--force"),
+        (["report", hostile, "--csv", hostile, "--force"], "another name"),
+    ]:
+        done = cli(*arguments, expect=2)
+        assert cure in done.stderr and not done.stdout
+    assert taken.read_text() == "mine"
+
+
+def test_other_peoples_text_is_shown_and_not_obeyed(hostile, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
+    print_report(summarize(hostile))
+    print_diff(diff(hostile, hostile))
+    for stream in capsys.readouterr():
+        assert "[red]x[/red] \\x1b[2J" in stream and "\x1b" not in stream
+    markdown = diff_markdown(diff(hostile, hostile))
+    assert "\\<b\\>\\|" in markdown and "@someone" not in markdown and "\x1b" not in markdown
+
+
+@pytest.mark.parametrize("columns", [80, 40])
+def test_no_figure_is_cut_on_a_narrow_terminal(tmp_path, capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    a, b = (
+        write(tmp_path / name, [row(i, ttft=ttft, tag="a rather long name of a class" * (i % 2)) for i in range(40)])
+        for name, ttft in [("a.parquet", 123_456), ("b.parquet", 654_321)]
+    )
+    print_report(summarize(a, slo="ttft=1s"))
+    print_diff(diff(a, b))
+    out = capsys.readouterr().out
+    assert "…" not in out and "123,456*" in out and re.search(r"123,456 +654,321 +\+430% +\+430% to \+430%", out)
+    assert max(len(line) for line in out.splitlines() if "─" in line) <= 80
+
+
+def test_figures_never_round_to_a_false_all_or_none():
+    assert [percent(share) for share in (1, 0.99996, 0.5, 0.00004, 0)] == ["100%", "99.996%", "50.0%", "0.004%", "0%"]
+    assert [number(value) for value in (None, 0.5, 999.97, 12345.6)] == ["-", "0.50", "1,000", "12,346"]
+
+
+def test_csv_has_every_request_and_keeps_text_as_text(tmp_path):
+    tags = ["=SUM(A1)", "@x", "007", "1-2", 'a,"b"\nc', "é"]
+    rows = [row(i, tag=tag, wait=5) for i, tag in enumerate(tags)]
+    result = write(tmp_path / "result.parquet", [*rows, failed(6, error=" -2+3")])
+    write_csv(summarize(result, slo="ttft=1s"), tmp_path / "rows.csv")
+    with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
+        *good, bad = csv.DictReader(file)
+    assert [each["tag"] for each in good] == ["'=SUM(A1)", "'@x", "'007", "'1-2", 'a,"b"\nc', "é"]
+    assert [float(good[0][name]) for name in ("wait_ms", "ttft_ms", "tpot_ms", "meets_slo")] == [5, 100, 10, 1]
+    assert (bad["error"], bad["ttft_ms"], bad["meets_slo"]) == ("' -2+3", "", "0")
