@@ -1,0 +1,92 @@
+"""llama.cpp advertises keep-alive but closes after every stream. Its own counters judge what we sent and counted."""
+
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.servers.results import codes, column, report
+from tests.support import cli, public_data, write_trace
+
+pytestmark = pytest.mark.servers
+
+# llama.cpp fails a reply that is not valid UTF-8, and whether a model this small writes one differs between processors.
+ASCII_ONLY = json.dumps({"grammar": r"root ::= [ -~\n]*"})
+
+
+def tokens_computed(url):
+    """The prompt tokens that the server has computed so far, and the tokens that it has generated."""
+    with closing(HTTPConnection(url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("GET", "/metrics")
+        lines = connection.getresponse().read().decode().splitlines()
+    counters = dict(line.split() for line in lines if not line.startswith("#"))
+    return int(counters["llamacpp:prompt_tokens_total"]), int(counters["llamacpp:tokens_predicted_total"])
+
+
+def replay_exactly(trace, url, name, *options):
+    """Runs the trace, and checks that the server did each request once, whole, and no other work."""
+    result = trace.with_name(f"{name}.parquet")
+    before = tokens_computed(url)
+    cli("run", trace, "--url", url, "-o", result, "--extra-body", ASCII_ONLY, *options, timeout=600)
+    prompt, generated = (now - then for now, then in zip(tokens_computed(url), before, strict=True))
+
+    assert set(column(result, "status")) == {"ok"}, column(result, "error")
+    assert column(result, "server_output_tokens") == column(trace, "output_tokens")
+    assert generated == sum(column(trace, "output_tokens"))
+    assert prompt == sum(column(result, "server_input_tokens")) - sum(column(result, "cached_tokens"))
+    return result
+
+
+def replay_twice_and_diff(trace, url, transport, *options):
+    results = [replay_exactly(trace, url, name, "--transport", transport, *options) for name in "ab"]
+    for result in results:
+        assert json.loads(pq.read_metadata(result).metadata[b"replay"])["client"]["transport"] == transport
+    diff = json.loads(cli("diff", *results, "--json").stdout)
+    a, b = map(report, results)
+
+    assert diff["same_requests"]
+    assert not codes(diff) & {"length_mismatch", "prompt_mismatch", "no_usage", "errors"}
+    assert a["total_output_tokens"] == b["total_output_tokens"] == sum(column(trace, "output_tokens"))
+    assert a["total_input_tokens"] == b["total_input_tokens"]
+    return results
+
+
+def test_a_sharegpt_sample_costs_the_same_tokens_twice(llamacpp, tokenizer, tmp_path):
+    source, trace = public_data("sharegpt_v3_pairs.json"), tmp_path / "trace.parquet"
+    cli("convert", source, "-o", trace, "--tokenizer", tokenizer, "-n", 8, "--max-total-tokens", 120)
+    replay_twice_and_diff(trace, llamacpp, "kernel", "--concurrency", 4)
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "completions"])
+@pytest.mark.parametrize("transport", ["kernel", "aiohttp"])
+def test_a_synthetic_trace_costs_the_same_tokens_twice(llamacpp, synth, transport, endpoint):
+    trace = synth("-n 12 --input-tokens uniform:4,16 --output-tokens uniform:2,10 --seed 1")
+    result, _ = replay_twice_and_diff(trace, llamacpp, transport, "--endpoint", endpoint, "--concurrency", 3)
+
+    counts = zip(column(result, "server_input_tokens"), column(trace, "input_tokens"), strict=True)
+    (template,) = {server - ours for server, ours in counts}
+    assert (template > 0) == (endpoint == "chat")
+
+
+def test_a_second_run_is_flagged_warm_and_a_fresh_cache_run_is_cold(llamacpp, synth):
+    trace = synth("-n 3 --input-tokens 160 --output-tokens 2 --seed 2")
+    first = replay_exactly(trace, llamacpp, "first", "--concurrency", 1)
+    second = replay_exactly(trace, llamacpp, "second", "--concurrency", 1)
+    fresh = replay_exactly(trace, llamacpp, "fresh", "--concurrency", 1, "--fresh-cache")
+
+    assert ["warm_cache" in codes(report(result)) for result in (first, second, fresh)] == [False, True, False]
+    assert column(fresh, "cached_tokens") == [0, 0, 0]
+    assert "warm_cache" in codes(json.loads(cli("diff", first, second, "--json").stdout))
+
+
+def test_a_trace_that_does_not_fit_the_context_is_refused_before_any_request(llamacpp, tmp_path):
+    trace, result = write_trace(tmp_path / "trace.parquet", output_tokens=[3, 3, 2048]), tmp_path / "result.parquet"
+    before = tokens_computed(llamacpp)
+    refusal = cli("run", trace, "--url", llamacpp, "-o", result, "--concurrency", 1, expect=2).stderr
+
+    assert "1 of the 3 requests" in refusal
+    assert "2,048" in refusal
+    assert tokens_computed(llamacpp) == before
+    assert list(tmp_path.iterdir()) == [trace]
