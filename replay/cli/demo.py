@@ -1,3 +1,86 @@
+"""`replay demo`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from replay.errors import InputError, ReplayError
+
 app = typer.Typer()
+
+_TRAFFIC = {"input_tokens": "uniform:100,500", "output_tokens": "uniform:16,32"}
+_RECIPE = {"tokenizer": "words", "n": 100, "rate": 30}
+_SERVERS: dict[str, dict[str, Any]] = {
+    "a": {"step_ms": 20},
+    "b": {"step_ms": 30},
+}
+
+
+@app.command(epilog="Example: replay demo -o /tmp/demo")
+def demo(
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where its files go.")] = Path(
+        "replay-demo"
+    ),
+) -> None:
+    """See it all work, offline: compile a trace, replay it on two simulated servers, and diff them."""
+    from replay.analyze.diff import diff
+    from replay.cli.live import live_view
+    from replay.compile.trace import compile_trace
+    from replay.render.diff import metrics_table
+    from replay.render.html import write_diff_html
+    from replay.render.terminal import print_caveats, print_line, print_table
+    from replay.run.driver import run
+    from replay.run.settings import Settings
+    from replay.sim.child import simulated_server
+    from replay.study.folder import open_folder
+
+    os.environ["no_proxy"] = "*"  # a proxy could not reach servers on this machine's loopback
+    trace, page = output / "trace.parquet", output / "diff.html"
+    results = {name: output / f"{name}.parquet" for name in _SERVERS}
+    with open_folder(output, {"task": "demo"}) as folder:
+        if folder.differences():
+            raise InputError(f"{output} holds the results of a study. Choose another folder with -o.")
+        for path in (trace, *results.values(), page):
+            folder.check(path)
+        folder.clear()
+
+        _step("Compile a workload into one exact trace", "synth", "-o", trace, *_flags(_RECIPE | _TRAFFIC))
+        with folder.making(trace):
+            compile_trace({**_RECIPE, "traffic": [_TRAFFIC]}, trace)
+
+        for name, result in results.items():
+            with simulated_server(**_SERVERS[name]) as url, folder.making(result), live_view() as watcher:
+                server = shlex.join(["replay", "sim", *_flags(_SERVERS[name])])
+                _step(f"Replay it on server {name.upper()} ({server})", "run", trace, "--url", url, "-o", result)
+                stopped = run(trace, result, Settings(url), watcher)["stopped"]
+            if stopped and stopped["reason"] == "interrupted":
+                raise typer.Exit(130)
+            if stopped:
+                raise ReplayError(f"The run stopped early: {stopped['message']}")
+
+        _step("Compare the two, request by request", "diff", *results.values(), "--html", page)
+        document = diff(*results.values())
+        print_table(metrics_table(document))
+        print_line()
+        print_caveats(document["warnings"])
+        print_line(document["conclusion"], "bold")
+        with folder.making(page):
+            write_diff_html(document, page)
+    print_line(f"\nOpen {page} for the charts.")
+    print_line("For your own servers, change the URLs, and give --tokenizer your model's Hugging Face name.")
+
+
+def _step(title: str, *command: object) -> None:
+    from replay.render.terminal import print_line
+
+    print_line(f"# {title}", "dim")
+    print_line(f"$ {shlex.join(['replay', *map(str, command)])}", "bold cyan")
+
+
+def _flags(values: dict[str, Any]) -> list[str]:
+    from replay.compile.recipe import flag
+
+    return [word for key, value in values.items() for word in (flag(key), str(value))]

@@ -1,3 +1,169 @@
+"""`replay ab` and `replay sweep`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
 import typer
 
+from replay.cli.console import print_json, say
+from replay.cli.options import load_flags, option, settings_flags, takes
+from replay.errors import InputError, ReplayError
+from replay.run.settings import Load, Settings
+
+if TYPE_CHECKING:
+    from replay.study.runner import Study
+
 app = typer.Typer()
+
+_MAIN, _LEVELS, _VERDICT, _OUTPUT = "Main", "Levels", "Comparison", "Output"
+_SLO = "such as ttft=500ms,tpot=50ms,e2e=10s"
+Number = TypeVar("Number", int, float)
+Trace = Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")]
+Output = Annotated[Path, option(_MAIN, "DIR", "Where the results go. Those it has are kept.", "-o", "--output")]
+FreshCache = Annotated[bool, option(_MAIN, None, "Keep each run from the prefix cache of the ones before.")]
+Force = Annotated[bool, option(_MAIN, None, "Delete the results that replay made in DIR, and start afresh.", "--force")]
+Json = Annotated[bool, option(_OUTPUT, None, "Print one JSON document.", "--json")]
+Html = Annotated[Path | None, option(_OUTPUT, "FILE", "Also write a page of charts that works offline.")]
+
+
+@app.command(epilog="Example: replay ab chat.parquet --url http://old:8000 --url http://new:8000 -o upgrade")
+@takes("settings", settings_flags)
+@takes("load", load_flags)
+def ab(
+    trace: Trace,
+    urls: Annotated[
+        list[str], option(_MAIN, "URL", "Once for each server, the baseline first.", "--url", "--base-url")
+    ],
+    output: Output,
+    load: Load,
+    settings: Settings,
+    runs: Annotated[int, option(_MAIN, "N", "Runs on each server.", show_default=True)] = 5,
+    fresh_cache: FreshCache = True,
+    force: Force = False,
+    max_regression: Annotated[
+        list[str] | None, option(_VERDICT, "KEY=PERCENT%", "Exit 1 if this metric is worse by more; repeatable.")
+    ] = None,
+    max_error_rate: Annotated[str, option(_VERDICT, "SHARE", "Exit 1 if more fail.", show_default=True)] = "1%",
+    slo: Annotated[str | None, option(_VERDICT, "SLO", f"Count goodput against limits {_SLO}.", "--slo")] = None,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Replay a trace on two or more servers in turns, and diff each against the first.
+
+    Run it again to go on from where it stopped.
+    """
+    from replay.cli.live import live_view
+    from replay.render.html import write_diff_html
+    from replay.study.ab import SIDES, Comparison, compare
+    from replay.study.runner import Brief, open_study
+
+    comparison = Comparison(len(urls), runs, load, slo, max_regression or ())
+    tolerated = _share("--max-error-rate", max_error_rate)
+    servers = [replace(settings, url=url, load=load, fresh_cache=fresh_cache) for url in urls]
+    pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
+    with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
+        diffs = compare(study, comparison)
+        watcher.notify(f"Results are in {output}, a folder for each server.")
+        _show_diffs(diffs, as_json)
+        for page, document in zip(pages, diffs.values(), strict=False):
+            _write_page(study, write_diff_html, document, page)
+    _apply_gates(diffs, tolerated)
+
+
+@app.command(epilog="Example: replay sweep chat.parquet --url http://localhost:8000 -o capacity --slo ttft=500ms")
+@takes("settings", settings_flags)
+def sweep(
+    trace: Trace,
+    output: Output,
+    settings: Settings,
+    url: Annotated[str | None, option(_MAIN, "URL", "Default: OPENAI_BASE_URL.", "--url", "--base-url")] = None,
+    fresh_cache: FreshCache = True,
+    force: Force = False,
+    concurrency: Annotated[str | None, option(_LEVELS, "1,2,4", "Run with each of these numbers of users.")] = None,
+    rate: Annotated[
+        str | None, option(_LEVELS, "1,2,4", "Run at each of these requests a second.", "--rate", "--request-rate")
+    ] = None,
+    slo: Annotated[
+        str | None, option(_LEVELS, "SLO", f"Limits {_SLO}. Alone: find the highest rate that meets them.", "--slo")
+    ] = None,
+    attainment: Annotated[str, option(_LEVELS, "SHARE", "How many must meet the SLO.", show_default=True)] = "99%",
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Replay a trace at several loads, or find the highest rate that meets an SLO.
+
+    Run it again to go on from where it stopped.
+    """
+    from replay.cli.live import live_view
+    from replay.render.html import write_sweep_html
+    from replay.render.levels import print_sweep
+    from replay.render.terminal import print_caveats
+    from replay.study.runner import Brief, open_study
+    from replay.study.sweep import Ladder, sweep
+
+    levels = _numbers("--concurrency", concurrency, int), _numbers("--rate", rate, float)
+    ladder = Ladder(*levels, slo, _share("--attainment", attainment))
+    brief = Brief(trace, output, [replace(settings, url=url, fresh_cache=fresh_cache)], [html] if html else [], force)
+    with live_view() as watcher, open_study(brief, ladder.task, watcher, slo) as study:
+        document = sweep(study, ladder)
+        watcher.notify(f"Results are in {output}.")
+        if as_json:
+            print_caveats(document["warnings"])
+            print_json(document)
+        else:
+            print_sweep(document)
+        if html:
+            _write_page(study, write_sweep_html, document, html)
+
+
+def _show_diffs(diffs: dict[str, dict[str, Any]], as_json: bool) -> None:
+    from replay.render.diff import print_diff
+    from replay.render.terminal import print_caveats, print_line
+
+    for document in diffs.values():
+        if as_json:
+            print_caveats(document["warnings"], document["notes"])
+        else:
+            print_line()
+            print_diff(document)
+    if as_json:
+        print_json(diffs["b"] | {"others": {side: document for side, document in diffs.items() if side != "b"}})
+
+
+def _apply_gates(diffs: dict[str, dict[str, Any]], tolerated: float) -> None:
+    from replay.render.diff import gate_sentence
+
+    gates = {document["b"]["path"]: document["gate"] for document in diffs.values() if document["gate"]}
+    for path, gate in gates.items():
+        say(f"{path}: {gate_sentence(gate)}")
+    for side in (document[name] for document in diffs.values() for name in "ab"):
+        if (failed := side["failed"] / (side["failed"] + side["completed"])) > tolerated:
+            raise ReplayError(f"{failed:.1%} of the requests of {side['path']} failed, over --max-error-rate.")
+    if not all(gate["passed"] for gate in gates.values()):
+        raise typer.Exit(1)
+
+
+def _write_page(study: "Study", write: Callable[[Any, Path], None], document: dict[str, Any], page: Path) -> None:
+    with study.folder.making(page, force=True):  # whether it may be replaced was settled before the first run
+        write(document, page)
+    say(f"Wrote {page}")
+
+
+def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:
+    try:
+        return [] if text is None else [kind(part) for part in text.split(",")]
+    except ValueError:
+        what = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{flag} is {text!r}. Give {what} with commas between them, like {flag} 1,2,4.") from None
+
+
+def _share(flag: str, text: str) -> float:
+    try:
+        share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"{flag} is {text!r}. Give a share, such as 95% or 0.95.")
+    return share

@@ -1,0 +1,65 @@
+"""One trace on several servers, in turns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+from replay.analyze.diff import diff
+from replay.analyze.gate import parse_limits
+from replay.analyze.slo import Slo
+from replay.analyze.verdicts import KEYS
+from replay.errors import InputError
+from replay.run.settings import Load
+from replay.study.folder import make_folder
+from replay.study.runner import Study
+
+SIDES = ascii_lowercase
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sides: int
+    runs: int
+    load: Load
+    slo: str | None = None
+    max_regression: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.sides <= len(SIDES):
+            raise InputError(f"ab compares 2 to {len(SIDES)} servers. Give --url for each, the baseline first.")
+        if self.runs < 1:
+            raise InputError(f"--runs is {self.runs}. It must be 1 or more; verdicts are surest with 5 or more.")
+        objective = self.slo is not None and Slo.parse(self.slo)
+        parse_limits(self.max_regression, [key for key in KEYS if objective or key != "request_goodput"])
+
+
+def turns(sides: int, runs: int) -> list[tuple[int, int]]:
+    """Pairs of round and side. Every other round is mirrored (A B, B A), so over two a steady drift cancels."""
+    return [(run, side) for run in range(runs) for side in range(sides)[:: -1 if run % 2 else 1]]
+
+
+def compare(study: Study, comparison: Comparison) -> dict[str, dict[str, Any]]:
+    """Makes the runs. Returns the diff of each further side against the first, by the name of its folder."""
+    folders = [study.folder.path / name for name in SIDES[: comparison.sides]]
+    paths = {turn: folders[turn[1]] / f"run-{turn[0] + 1:02}.parquet" for turn in turns(len(folders), comparison.runs)}
+    for folder in folders:
+        make_folder(folder)
+        _check_strays(study, folder, set(paths.values()))
+    for (_, side), path in paths.items():
+        study.result(path, side, comparison.load)
+    diffs = {}
+    for folder in folders[1:]:
+        document = diff(folders[0], folder, slo=comparison.slo, max_regression=comparison.max_regression)
+        document["warnings"] += [warning | {"side": None} for warning in study.warnings]
+        diffs[folder.name] = document
+    return diffs
+
+
+def _check_strays(study: Study, folder: Path, planned: set[Path]) -> None:
+    """A diff takes every result in a folder for a repeat."""
+    for path in sorted({*folder.glob("*.parquet"), *(each.with_suffix("") for each in folder.glob("*.journal"))}):
+        study.folder.check(path)
+        if path not in planned:
+            raise InputError(f"{path} is from a study with more runs. Raise --runs, or pass --force to start afresh.")

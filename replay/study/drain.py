@@ -1,0 +1,38 @@
+"""Waits until a server has finished with one run, so that the next starts on an idle one."""
+
+import math
+import time
+from typing import Any
+
+from replay.run.gauges import sampling
+from replay.run.messages import Route
+
+_SHORT_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 60.0
+_PATIENCE_S = 5.0
+_POLL_S = 0.1
+
+
+def pause_after(summary: dict[str, Any]) -> float:
+    """Seconds to allow. A server may work on at requests that the client has left, at the pace it has shown."""
+    left = sum(summary["statuses"].get(status, 0) for status in ("interrupted", "timeout"))
+    return min(_SHORT_PAUSE_S + left / (summary["request_throughput"] or 1), _LONGEST_PAUSE_S)
+
+
+def drain(route: Route, pause_s: float) -> float:
+    """Follows the server's gauges, or without any just pauses. Returns how many requests it still holds."""
+    pause_ends, fewest, give_up = time.monotonic() + pause_s, math.inf, math.inf
+    while (held := _requests_held(route)) and time.monotonic() < give_up:
+        if held < fewest:
+            fewest, give_up = held, time.monotonic() + max(_PATIENCE_S, pause_s)
+        time.sleep(_POLL_S)
+    if held is None:
+        time.sleep(max(0, pause_ends - time.monotonic()))
+    return held or 0
+
+
+def _requests_held(route: Route) -> float | None:
+    with sampling(route, lambda message: None) as samples:
+        counts = [count for _, sample in samples[:1] for count in (sample["running"], sample["waiting"])]
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None

@@ -1,0 +1,115 @@
+"""Puts a sweep's outcome into words: one sentence, and a warning for each reason to doubt it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from replay.study.goal import Goal
+from replay.study.level import Level
+from replay.study.search import PROMISED, Bracket
+
+Summary = dict[str, Any]
+
+_STEADY_LATENCIES = 3  # a run shorter than this many requests' time is mostly ramp-up
+
+
+def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
+    bracket = Bracket.of(levels)
+    best, failed = bracket.best, bracket.failed
+    if best is None:
+        if failed is None or bracket.unknown:
+            return f"No rate is known to meet {goal}: the client lagged at {_rates(bracket.unknown)}."
+        if failed.meets_slo:
+            return f"The server kept up with no rate: even at {_rates([failed])} its queue grew, though within the SLO."
+        if failed.beyond_reach:
+            return f"No rate meets {goal}: too many miss it even when they have the server to themselves."
+        return f"No rate that was run met {goal}, down to {_rates([failed])}."
+    met = f"The server met {goal} at {_rates([best])}"
+    if _found(bracket) or (failed and not bracket.unknown):
+        assert failed
+        how = "its queue grew" if failed.meets_slo else "it did not"
+        return f"{met}; at {failed.rate:g} {how}{'' if _found(bracket) else ', and its limit lies between the two'}."
+    if bracket.unknown:
+        return f"{met}, but that is not its limit: at {bracket.unknown[0].rate:g} the client lagged."
+    if best.at_once:
+        return f"{met}, but that is not its limit: the trace is too short to overload it, even sent all at once."
+    return f"{met}, the highest rate that was run, so its limit may be higher."
+
+
+def queue_warning(level: Level) -> Iterator[dict[str, str]]:
+    if level.meets_slo and level.queue_grew:
+        message = (
+            f"The SLO was met only because the trace ended: the server got through about {level.pace:.3g} of the "
+            f"{_rates([level])}, and its queue kept growing. A longer trace would miss the SLO, so this level does not "
+            "count for max_rate."
+        )
+        yield {"code": "queue_grew", "message": message}
+
+
+def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: bool) -> Iterator[tuple[str, str]]:
+    bracket = Bracket.of(levels)
+    best, failed = bracket.best, bracket.failed
+    if best and (requests - 1) / best.rate < _STEADY_LATENCIES * best.latency_s:
+        yield (
+            "short_trace",
+            f"At {_rates([best])} the trace is sent in {(requests - 1) / best.rate:.3g} s and a request takes "
+            f"{best.latency_s:.3g} s, so the load never settled, and the server may not keep that rate up. "
+            "Use a longer trace.",
+        )
+    elif any(level.at_once and level.meets_slo for level in levels):
+        yield (
+            "short_trace",
+            f"The trace is too short to test the SLO: even sent all at once, it meets {goal.slo}. max_rate shows "
+            "only where the queue starts to grow. Use a longer trace.",
+        )
+    if bracket.unknown and not _found(bracket):
+        yield (
+            "client_limit",
+            f"The client lagged at {_rates(bracket.unknown)}, so nothing is known of the server there, and it may "
+            "take more than max_rate. Give the client idle cores, --workers or --ray, and sweep again with --force.",
+        )
+    elif searched and best and failed and not _found(bracket):
+        yield (
+            "wide_bracket",
+            f"The runs were used up with the limit between {best.rate:g} and {_rates([failed])}, which is more than "
+            f"{PROMISED - 1:.0%} apart, so max_rate may be that much too low. Give rates between them with --rate.",
+        )
+    if best and best.lagged:
+        yield (
+            "client_hiccup",
+            f"The client had a hiccup at {_rates([best])}. That level counts, because nearly all its requests left on "
+            "time and it met the SLO with the delay included; its latencies may be too high.",
+        )
+    if best and (lower := [level for level in levels if level.rate < best.rate and level.meets_slo is False]):
+        yield (
+            "unsteady",
+            f"The SLO was missed at {_rates(lower)}, yet met at {best.rate:g}, so max_rate may not hold every time. "
+            "Look for a cold start (--warmup) or other traffic on the server.",
+        )
+
+
+def concurrency_conclusion(best: int | None, levels: Sequence[Summary], goal: Goal) -> str:
+    above = [level for level in levels if level["concurrency"] > (best or 0)]
+    met = f"The server met {goal} at concurrency {best}" if best else f"No concurrency is known to meet {goal}"
+    if not above:
+        return f"{met}, the highest that was run."
+    nearest = min(above, key=lambda level: level["concurrency"])
+    how = "the client lagged, so nothing is known" if nearest["meets_slo"] is None else "the server missed it"
+    return f"{met}; at {nearest['concurrency']} {how}."
+
+
+def throughput_conclusion(levels: Sequence[Summary], load: str, lagged: Sequence[bool]) -> str:
+    clean = [level for level, spoilt in zip(levels, lagged, strict=True) if not spoilt]
+    if not clean:
+        return "The client lagged at every level, so none of them shows the server's limit."
+    top = max(clean, key=lambda level: level["output_throughput"] or 0)
+    among = " of the levels where the client kept up" if any(lagged) else ""
+    tokens = top["output_throughput"] or 0
+    return f"The highest throughput{among} was {tokens:,.0f} output tokens/s, at {load} {top[load]:g}."
+
+
+def _found(bracket: Bracket) -> bool:
+    return bool(bracket.best and bracket.failed and bracket.failed.rate <= bracket.best.rate * PROMISED)
+
+
+def _rates(levels: Sequence[Level]) -> str:
+    return f"{', '.join(f'{rate:g}' for rate in sorted(level.rate for level in levels))} requests/s"

@@ -1,0 +1,124 @@
+"""A folder that remembers what it is for and which files replay made, so that no other file is ever replaced."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from replay.errors import InputError
+from replay.trace.journal import journal_path
+from replay.trace.output import atomic_output, check_output
+
+MANIFEST = "replay-study.json"
+
+
+class _Manifest(msgspec.Struct):
+    purpose: dict[str, Any]
+    files: dict[str, str | None]  # by path from the folder: the SHA-256, or None while it is being made
+
+
+class Folder:
+    def __init__(self, path: Path, purpose: dict[str, Any]) -> None:
+        self.path = path
+        self._purpose: dict[str, Any] = json.loads(json.dumps(purpose))
+        try:
+            self._manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=_Manifest)
+        except FileNotFoundError:
+            self._manifest = _Manifest(self._purpose, {})
+        except (OSError, msgspec.DecodeError) as error:
+            raise InputError(f"{path / MANIFEST} cannot be used ({error}). Choose another folder with -o.") from None
+
+    def differences(self) -> list[str]:
+        """How the work in it differs from the work that it was opened for."""
+        old, new = self._manifest.purpose, self._purpose
+        names = [name for name in new if old.get(name) != new[name]] if self.contents() else []
+        return [f"{name} {json.dumps(old.get(name))}, not {json.dumps(new[name])}" for name in names]
+
+    def contents(self) -> list[Path]:
+        """The files in it that were made here, and have not been changed since."""
+        paths = (self.path / name for name in self._manifest.files)
+        return [path for path in paths if path.resolve().is_relative_to(self.path.resolve()) and self.made(path)]
+
+    def made(self, path: Path) -> bool:
+        digest = self._manifest.files.get(self._name(path), "")
+        return digest is None or (path.is_file() and digest == _digest(path))
+
+    def check(self, path: Path) -> None:
+        if (os.path.lexists(path) or journal_path(path).exists()) and not self.made(path):
+            raise InputError(
+                f"{path} (or its journal) is in the way: this command did not make it, or it has changed since. "
+                "Move it, or choose another folder with -o."
+            )
+
+    def clear(self) -> None:
+        for path in self.contents():
+            self._remove(path)
+
+    @contextlib.contextmanager
+    def making(self, path: Path, force: bool = False) -> Iterator[None]:
+        """Records the file before it is written, so that what a crash leaves is known too."""
+        if not force:
+            self.check(path)
+            self._remove(path)
+        self._manifest.purpose = self._purpose
+        self._record(path, None)
+        try:
+            yield
+        finally:
+            if path.is_file():
+                self._record(path, _digest(path))
+            elif not journal_path(path).exists():
+                self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        for each in (path, journal_path(path)):
+            each.unlink(missing_ok=True)
+        self._manifest.files.pop(self._name(path), None)
+        self._save()
+
+    def _record(self, path: Path, digest: str | None) -> None:
+        self._manifest.files[self._name(path)] = digest
+        self._save()
+
+    def _save(self) -> None:
+        with atomic_output(self.path / MANIFEST) as temporary:
+            temporary.write_bytes(msgspec.json.format(msgspec.json.encode(self._manifest)))
+
+    def _name(self, path: Path) -> str:
+        return os.path.relpath(path, self.path)
+
+
+@contextlib.contextmanager
+def open_folder(path: Path, purpose: dict[str, Any]) -> Iterator[Folder]:
+    """Creates it if need be, and keeps other commands out. `purpose` is stored, so it must hold no secret."""
+    make_folder(path)
+    check_output(path / MANIFEST, force=True)
+    lock = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another replay is at work in {path}. Wait for it, or choose another folder.") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        yield Folder(path, purpose)
+    finally:
+        os.close(lock)
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {path}: {error.strerror}. Choose another with -o.") from None
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

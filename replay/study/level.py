@@ -1,0 +1,139 @@
+"""What one run at one rate says about a server's capacity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay.analyze.rows import METRIC_COLUMNS, MS, Floats, Mask, Rows, read_rows
+from replay.analyze.slo import Slo
+from replay.study.goal import Goal
+from replay.trace.read import TraceFile
+
+_LATE_MS = 20
+_HICCUP_SHARE = 0.1  # if more requests than this left late, the server did not get the load that was asked for
+_GROWTH = 0.03  # a rate this far over the server's pace is more than it can keep up
+_FEWEST_QUEUED = 8
+
+
+@dataclass(frozen=True)
+class Course:
+    """How each request of a run went. Times are seconds, and NaN for what never happened."""
+
+    due_s: Floats
+    first_s: Floats  # its first token
+    end_s: Floats
+    asked_tokens: Floats
+    served_tokens: Floats
+    finished: Mask  # well or badly, but not cut short
+    missed: Mask
+    blamed: Mask  # missed by more than the client's lateness explains
+    late: Mask  # left late, or not at all, by the client's fault
+
+
+@dataclass(frozen=True)
+class Level:
+    rate: float
+    meets_slo: bool | None  # None if the client lagged so that nothing is known
+    lagged: bool
+    queue_grew: bool
+    pace: float  # requests a second that the server got through
+    missed_share: float
+    excess: float  # that share, as a multiple of what the goal allows
+    latency_s: float  # of a typical request
+    at_once: bool  # the last request was due before any had ended
+    beyond_reach: bool  # too many missed though they had the server to themselves
+
+    @property
+    def held(self) -> bool:
+        """It met the SLO, and a longer trace could have too."""
+        return bool(self.meets_slo) and not self.queue_grew
+
+
+def verdict(course: Course, goal: Goal, lagged: bool, cut: bool) -> bool | None:
+    allowed = goal.misses_allowed(len(course.due_s) if cut else int(course.finished.sum()))
+    if course.blamed.sum() > allowed:
+        return False
+    if cut or course.missed.sum() > allowed or (lagged and course.late.mean() > _HICCUP_SHARE):
+        return None
+    return True
+
+
+def assess(rate: float, course: Course, goal: Goal, lagged: bool = False, cut: bool = False) -> Level:
+    requests, start_s = len(course.due_s), np.nanmin(course.due_s)
+    latencies_s = (course.end_s - course.due_s)[course.finished & (course.served_tokens > 0)]
+    throughput = course.served_tokens.sum() / course.asked_tokens.mean() / (np.nanmax(course.end_s) - start_s)
+    queue_pace, missed_share = _queue_pace(course), float(course.missed.sum() / course.finished.sum())
+    return Level(
+        rate,
+        verdict(course, goal, lagged, cut),
+        lagged,
+        queue_grew=queue_pace is not None and rate > queue_pace * (1 + _GROWTH),
+        # Early in a flood, first tokens only show a batch filling up.
+        pace=float(throughput if queue_pace is None or course.finished.mean() < 0.5 else queue_pace),
+        missed_share=missed_share,
+        excess=missed_share * requests / (goal.misses_allowed(requests) + 0.5),
+        latency_s=float(np.median(latencies_s)),
+        at_once=bool((requests - 1) / rate <= latencies_s.min()),
+        beyond_reach=bool((course.blamed & _alone(course)).sum() > goal.misses_allowed(requests)),
+    )
+
+
+def _queue_pace(course: Course) -> float | None:
+    """If a queue stood through the end of the run, the requests a second that left it: the server's capacity."""
+    order = np.argsort(course.due_s, kind="stable")
+    order = order[~np.isnan(course.first_s[order])]
+    if len(order) < _FEWEST_QUEUED:
+        return None
+    due_s, first_s = course.due_s[order], course.first_s[order]
+    tenth = max(len(order) // 10, 2)
+    rise_s = first_s - due_s - np.median((first_s - due_s)[:tenth])
+    queued = np.sort(first_s[np.flatnonzero(rise_s <= 0)[-1] + 1 :])
+    grew = np.median(rise_s[-tenth:]) > _GROWTH * np.ptp(due_s)
+    if not grew or len(queued) < max(len(order) / 3, _FEWEST_QUEUED) or queued[0] == queued[-1]:
+        return None
+    return float(1 / np.polyfit(np.arange(len(queued)), queued, 1)[0])
+
+
+def _alone(course: Course) -> Mask:
+    """The requests that overlapped no other."""
+    begun = ~np.isnan(course.end_s)
+    starts_s, ends_s = np.sort(course.due_s[begun]), np.sort(course.end_s[begun])
+    overlapping = np.searchsorted(starts_s, course.end_s) - np.searchsorted(ends_s, course.due_s, "right")
+    return begun & (overlapping <= 1)
+
+
+def has_lagged(summary: dict[str, Any]) -> bool:
+    return "client_error" in summary["statuses"] or any(each["code"] == "client_lag" for each in summary["warnings"])
+
+
+def read_course(summary: dict[str, Any], slo: Slo) -> Course:
+    file = TraceFile(summary["path"])
+    lenient = _lenient(slo, summary, file) if has_lagged(summary) else slo
+
+    def arrays(rows: Rows) -> tuple[Any, ...]:
+        finished, ours, asked = rows.ok | rows.failed, rows.among("status", "client_error"), rows["output_tokens"]
+        late = ours | ((rows.lag > _LATE_MS) & has_lagged(summary))
+        return (
+            *(rows[name] / 1e9 for name in ("scheduled_ns", "first_token_ns", "end_ns")),
+            asked,
+            np.where(rows.ok, asked, np.where(rows.failed, 0, np.minimum(rows.events, asked))),
+            finished,
+            finished & ~rows.meets(slo),
+            finished & ~rows.meets(lenient) & ~(rows.failed & late),
+            late,
+        )
+
+    return Course(*map(np.concatenate, zip(*map(arrays, read_rows(file, METRIC_COLUMNS)), strict=True)))
+
+
+def _lenient(slo: Slo, summary: dict[str, Any], file: TraceFile) -> Slo:
+    """Allows every request the client's worst lateness: late requests leave together, and hold up those behind."""
+    sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_rows(file, ("released_ns", "started_ns")))
+    read_ms = file.integers("stamp_error_ns").max() / MS
+    gaps = max(summary["total_output_tokens"] / summary["completed"] - 1, 1)
+    return Slo(
+        slo.ttft_ms and slo.ttft_ms + sent_ms + read_ms,
+        slo.tpot_ms and slo.tpot_ms + (sent_ms + read_ms) / gaps,
+        slo.e2e_ms and slo.e2e_ms + sent_ms + read_ms,
+    )

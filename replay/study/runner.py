@@ -1,0 +1,170 @@
+"""What every study shares: servers checked first, a drain before each run, and no finished run sent twice."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from replay.analyze.summary import summarize
+from replay.errors import InputError, ReplayError
+from replay.run.cluster import connected
+from replay.run.driver import run
+from replay.run.hub import Progress, Watcher
+from replay.run.launch import Launch, prepare_launch
+from replay.run.messages import Route, Stop
+from replay.run.refusals import cure_for
+from replay.run.settings import Load, Settings
+from replay.study.drain import drain, pause_after
+from replay.study.folder import MANIFEST, Folder, open_folder
+from replay.trace.output import check_output
+from replay.trace.read import TraceFile
+
+Summary = dict[str, Any]
+
+_PLANNED_STOPS = ("duration", "hopeless")
+
+
+class Interrupted(ReplayError):
+    exit_code = 130
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a study is asked to work on."""
+
+    trace: Path
+    folder: Path
+    servers: Sequence[Settings]
+    pages: Sequence[Path] = ()  # that the caller will write at the end, and should not learn only then that it cannot
+    force: bool = False  # start afresh
+
+
+class Study:
+    def __init__(self, folder: Folder, launches: list[Launch], watcher: Watcher, slo: str | None) -> None:
+        self.folder, self.notify, self.requests = folder, watcher.notify, launches[0].trace.num_rows
+        self.warnings = [
+            {
+                "code": "no_fresh_cache",
+                "message": f"{launch.plan.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
+                "prefix cache, so every run after the first may find the prompts cached, and look too good. Start it "
+                "with prefix caching off, or name its kind with --engine; --no-fresh-cache accepts a warm cache.",
+            }
+            for launch in launches
+            if launch.settings.fresh_cache and launch.server.engine.fresh_cache is None
+        ]
+        self._launches, self._watcher, self._slo = launches, watcher, slo
+        self._last: tuple[Route, float] | None = None  # the server of the last run, and the pause that it needs
+
+    def result(
+        self, path: Path, server: int, load: Load, cutoff: Callable[[Progress], Stop | None] | None = None
+    ) -> Summary:
+        """The summary of a run, which is made now unless the folder has it."""
+        if path.exists() and self.folder.made(path) and not _fault(summary := summarize(path, slo=self._slo)):
+            self.notify(f"Keeping {path} from before; --force starts afresh.")
+            return summary
+        launch = self._launches[server]
+        self.folder.check(path)
+        self._let_drain(launch.plan.route, path)
+        self.notify(f"Running {path} on {launch.plan.route.target.shown}.")
+
+        def progress(news: Progress) -> Stop | None:
+            return self._watcher.progress(news) or (cutoff(news) if cutoff else None)
+
+        with self.folder.making(path):
+            run(launch.trace.path, path, replace(launch.settings, load=load), Watcher(self.notify, progress))
+        summary = summarize(path, slo=self._slo)
+        if fault := _fault(summary):
+            raise fault
+        self._last = launch.plan.route, pause_after(summary)
+        return summary
+
+    def _let_drain(self, route: Route, before: Path) -> None:
+        """The last run's server too: the two may share a machine."""
+        waits = [self._last] if self._last else []
+        for each, pause_s in waits if waits and waits[0][0] == route else [*waits, (route, 0)]:
+            if held := drain(each, pause_s):
+                message = (
+                    f"{each.target.shown} still held {held:g} requests when {before} began, so that run may look too "
+                    "slow. Stop any other traffic to it, delete that result, and run this again."
+                )
+                self.warnings.append({"code": "not_drained", "message": message})
+
+
+@contextlib.contextmanager
+def open_study(brief: Brief, task: str, watcher: Watcher, slo: str | None = None) -> Iterator[Study]:
+    """Nothing is sent or deleted until the trace, every server, Ray and the outputs have been found usable."""
+    watcher = replace(watcher, notify=_once_each(watcher.notify))
+    try:
+        with contextlib.ExitStack() as stack:
+            trace = TraceFile(brief.trace)
+            launches = [prepare_launch(trace, settings, watcher.notify) for settings in brief.servers]
+            folder = stack.enter_context(open_folder(brief.folder, {"task": task} | _identity(trace, launches)))
+            if not brief.force and (differences := folder.differences()):
+                raise InputError(
+                    f"{brief.folder} holds other work: it has {'; '.join(differences[:3])}. Choose another folder, "
+                    "or pass --force to delete the files that replay made there and start afresh."
+                )
+            for page in brief.pages:
+                if page.suffix == ".parquet" or page.name == MANIFEST:
+                    raise InputError(f"--html {page} is named like a result. Choose a name that ends in .html.")
+                check_output(page, brief.force or folder.made(page))
+            if any(path.resolve() == trace.path.resolve() for path in folder.contents()):
+                raise InputError(f"{trace.path} is one of the files of {brief.folder}. Choose another folder with -o.")
+            if address := brief.servers[0].ray:
+                stack.enter_context(connected(address))
+            if brief.force:
+                folder.clear()
+            yield Study(folder, launches, watcher, slo)
+    except KeyboardInterrupt:
+        raise _interrupted() from None
+
+
+def _identity(trace: TraceFile, launches: list[Launch]) -> dict[str, Any]:
+    """All that could change a result. It is taken from what a result records, which is free of secrets."""
+    settings = launches[0].settings
+    recorded = [launch.metadata()["settings"] for launch in launches]
+    target = launches[0].plan.route.target
+    headers = sorted((name.lower(), target.scrub(value)) for name, value in settings.headers.items())
+    return {
+        "trace": "-".join(digest[:12] for digest in trace.hashes().values()),
+        "servers": [f"{each.pop('model')} at {each.pop('url')}" for each in recorded],
+        "engines": [launch.server.engine.name for launch in launches],
+        **recorded[0].pop("load"),
+        **recorded[0],
+        "header_values": hashlib.sha256(json.dumps(headers).encode()).hexdigest()[:4],  # too short to give one away
+        "transport": launches[0].plan.route.transport,
+        "workers": settings.workers,
+    }
+
+
+def _fault(summary: Summary) -> ReplayError | None:
+    """Why a result is of no use, and must be made again."""
+    stopped, errors = summary["stopped"], summary["errors"]
+    if stopped and stopped["reason"] == "interrupted":
+        return _interrupted()
+    if stopped and stopped["reason"] not in _PLANNED_STOPS:
+        return ReplayError(f"{summary['path']} stopped early: {stopped['message']}")
+    if not summary["completed"]:
+        cause = errors and errors[0]["message"].rstrip(".")
+        cure = f"{cause}. {cure_for(cause)}" if cause else "none was sent. Raise --duration."
+        return ReplayError(f"No request of {summary['path']} succeeded: {cure}")
+    return None
+
+
+def _interrupted() -> Interrupted:
+    return Interrupted("Interrupted. The finished runs are kept: the same command, without --force, goes on from here.")
+
+
+def _once_each(notify: Callable[[str], None]) -> Callable[[str], None]:
+    """Every run would repeat the same caveats."""
+    said: set[str] = set()
+
+    def once(message: str) -> None:
+        if message not in said:
+            said.add(message)
+            notify(message)
+
+    return once

@@ -1,0 +1,89 @@
+"""Chooses the next rate of a capacity search. Pure: the same levels give the same rate, so a search can be resumed.
+
+It starts high, because an overloaded run is cut short and shows the server's pace, while a run that is far too
+gentle takes long and shows nothing. It then tries just under that pace, and closes in from there.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from replay.study.level import Level
+
+MOST_RUNS = 8
+PROMISED = 1.1  # the ratio of a failing rate to a passing one at which the limit counts as found
+_CLOSE = 1.05  # and the ratio at which more runs are not worth their time
+_NUDGE = 1.04  # a step that is still close after rounding
+_FIRST_SPAN_S = 4
+_HIGHEST_FIRST_RATE = 1000
+_LEAP = 8  # up, while nothing has failed
+_UNDER = 0.96  # of a server's pace: the likeliest rate to hold
+_OVERLOAD = 1.2  # a rate this far over the pace shows that the server had no more to give
+_IDLE = 0.02  # requests in flight, on average: a rate under that is no load at all
+
+
+@dataclass(frozen=True)
+class Bracket:
+    best: Level | None  # the highest that held
+    failed: Level | None  # the lowest above it that the server did not hold
+    unknown: list[Level]  # between the two, in order of rate
+
+    @classmethod
+    def of(cls, levels: Sequence[Level]) -> Self:
+        ordered = sorted(levels, key=lambda level: level.rate)
+        held = [level for level in ordered if level.held]
+        above = [level for level in ordered if not held or level.rate > held[-1].rate]
+        failed = next((level for level in above if level.meets_slo is not None), None)
+        clean = [level for level in held if not level.lagged and level.rate * _CLOSE >= held[-1].rate]
+        unknown = [level for level in above if not failed or level.rate < failed.rate]
+        return cls((clean or held)[-1] if held else None, failed, unknown)
+
+
+def next_rate(levels: Sequence[Level], requests: int) -> float | None:
+    """None when the search is over."""
+    if len(levels) >= MOST_RUNS:
+        return None
+    rate = _choose(levels) if levels else min((requests - 1) / _FIRST_SPAN_S, _HIGHEST_FIRST_RATE)
+    while rate and float(f"{rate:.3g}") in {level.rate for level in levels}:
+        rate *= 0.995
+    return rate and float(f"{rate:.3g}")
+
+
+def _choose(levels: Sequence[Level]) -> float | None:
+    bracket, left = Bracket.of(levels), MOST_RUNS - len(levels)
+    low = max((level for level in levels if level.held), key=lambda level: level.rate, default=None)
+    if bracket.unknown == [levels[-1]]:  # once may be a hiccup; twice is the client's own limit
+        return levels[-1].rate
+    high = bracket.unknown[0] if len(bracket.unknown) > 1 else bracket.failed
+    if high is None:
+        assert low
+        return None if low.at_once else low.rate * _LEAP
+    if low is None:
+        lowest = _IDLE / high.latency_s
+        return None if high.beyond_reach or high.rate <= lowest else max(_below(high, levels), lowest * 0.99)
+    if high.rate <= low.rate * _CLOSE:
+        return low.rate if bracket.best and bracket.best.lagged else None
+    # Follow the measurements only so far that, if they mislead, halving can still finish in the runs that are left.
+    reach, middle = PROMISED ** (2 ** (left - 1)) * 0.99, math.sqrt(low.rate * high.rate)
+    if high.rate / low.rate > reach**2:
+        return middle
+    return min(max(_between(low, high, middle), high.rate / reach), low.rate * reach)
+
+
+def _below(high: Level, levels: Sequence[Level]) -> float:
+    """While nothing has held: just under the pace of an overloaded server, else ever longer steps down."""
+    tries = len(levels) - 1
+    step = 1 + (0.06 + 0.5 * high.missed_share) * 2 ** max(tries - 1, 0)
+    if high.pace * _OVERLOAD < high.rate and tries < 2:
+        return high.pace * _UNDER
+    # With k requests in flight, the chance that one must queue falls about as the k-th power of the load.
+    thinning: float = high.excess ** (1 / (high.pace * high.latency_s + 1.3))
+    return min(high.pace * _UNDER, high.rate / max(step, thinning))
+
+
+def _between(low: Level, high: Level, middle: float) -> float:
+    """Just under the server's pace, or just over what held if that is near the pace already."""
+    if high.pace * PROMISED > high.rate or high.pace * 1.2 < low.rate:  # its pace says nothing of the limit
+        return middle
+    return min(max(high.pace * _UNDER, low.rate * _NUDGE), high.rate / _NUDGE)
