@@ -141,7 +141,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
     classes = recipe.get("traffic")
     for table in [recipe, *(classes if isinstance(classes, list) else [])]:
         for key in ("tokenizer", "source", "text"):
-            if isinstance(table, dict) and isinstance(name := table.get(key), str):
+            if isinstance(table, dict) and isinstance(name := table.get(key), str) and name:
                 table[key] = _beside(path, name, always=key != "tokenizer")
     return recipe
 

@@ -96,7 +96,7 @@ def _definition(name: str) -> str | None:
     try:
         return hf_hub_download(name, "tokenizer.json")
     except errors.LocalEntryNotFoundError:
-        raise ValueError("the hub cannot be reached, and it is not in the cache") from None
+        raise ValueError("the hub did not give it, and it is not in the cache") from None
     except errors.EntryNotFoundError:
         return None
 

@@ -20,7 +20,7 @@ from replay.compile.conversation import Progress, Tally
 from replay.compile.recipe import Traffic
 from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, find_header, widest_header
 from replay.compile.sources.json_rows import json_rows
-from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, shown
 from replay.compile.tokenizer import quiet_libraries
 from replay.errors import InputError
 
@@ -30,7 +30,8 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"BZh9": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_DATA_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_DATA_SUFFIXES = {*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|\Z))')
 
@@ -120,7 +121,7 @@ def _rows(path: Path, file: io.BufferedReader, traffic: Traffic, is_header: IsHe
     except LookupError:
         raise InputError(f"--encoding {traffic.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
     start = text.read(1 << 16).lstrip("\ufeff")
-    if "\0" in start or head.startswith((b"PAR1", b"PK\3\4")):
+    if start.count("\0") > 8 or head.startswith((b"PAR1", b"PK\3\4")):
         raise InputError(
             f"{path} is not text, Parquet or Arrow. Unpack it if it is an archive, or save it as CSV if a spreadsheet."
         )
@@ -134,13 +135,15 @@ def _text_rows(path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is
         return json_rows(lambda size: pending.pop() if pending else text.read(size))
     lines = _lines(path, start, text)
     top = list(itertools.islice(lines, HEADER_LINES))
+    if traffic.format != "text" and suffixes & _JSON_SUFFIXES and any(map(_JSON_START.match, top)):
+        rest = itertools.chain(top, lines)  # JSON whose first row is a bad one
+        return json_rows(lambda _: next(rest, ""))
     tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
     header = find_header(top, lambda names: is_header(names, ".txt" in suffixes and not tabular))
     if traffic.format != "text" and (header := header or (widest_header(top) if tabular else None)):
         return csv_rows(itertools.chain(top[header.line :], lines), header)
-    if traffic.format != "text" and suffixes & {".json", ".jsonl", ".ndjson"}:  # its first row is a bad one
-        rest = itertools.chain(top, lines)
-        return json_rows(lambda _: next(rest, ""))
+    if traffic.format != "text" and suffixes & _JSON_SUFFIXES and start.strip():
+        raise InputError(f"{path} is not JSON: it begins {shown(start)}. For one prompt a line, pass --format text.")
     numbered = enumerate(itertools.chain(top, lines), 1)
     return ((number, line.removesuffix("\n")) for number, line in numbered if line.strip())
 

@@ -54,7 +54,7 @@ def unit_in(name: str) -> str | None:
 
 
 _LOOKS: dict[str, Callable[[Any], bool]] = {
-    "messages": lambda value: isinstance(value, list) or str(value).lstrip().startswith("["),
+    "messages": lambda value: isinstance(value, list) or bool(re.match(r'\s*\[\s*[{"]', str(value))),
     "prompt": lambda value: isinstance(value, str) and not is_number(value),
 }
 
@@ -98,12 +98,13 @@ FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
         "burstgpt", read_log, _TIMED, _LOG | {"input_tokens": "RequestTokens", "output_tokens": "ResponseTokens"}, "s"
     ),
     Format("batch", read_batch, {"body", "id"}, _ANY | {"body": "body", "id": "custom_id method", "tag": "body.model"}),
-    Format("openai", read_chat, {"messages"}, _TEXT | {"messages": "messages prompt"}),
+    Format("openai", read_chat, {"messages"}, _TEXT | {"messages": "messages prompt", "time": _TIME}),
     Format("sharegpt", read_chat, {"messages"}, _TEXT | {"messages": "conversations conversation items chat dialog"}),
     Format("mt-bench", read_chat, {"messages"}, _TEXT | {"messages": "turns", "tag": "category"}),
     Format("alpaca", read_prompt, {"prompt"}, _ALPACA),
     Format("prompts", read_prompt, {"prompt"}, _PROMPTS),
     Format("log", read_log, {"input_tokens"}, _LOG),
 )
+GENERIC = FORMATS[-2:]  # whose columns are guessed from common names
 TEXT = Format("text", read_prompt, {"prompt"}, {"prompt": "prompt"})  # rows that are bare strings
 ALIASES = {"lmsys": "sharegpt", "wildchat": "sharegpt", "messages": "openai", "openaibatch": "batch"}

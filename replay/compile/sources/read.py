@@ -8,7 +8,7 @@ from typing import Any
 from replay.compile.conversation import Conversation, Progress, Tally
 from replay.compile.recipe import Traffic
 from replay.compile.sources.files import Rows, tables
-from replay.compile.sources.formats import ALIASES, FORMATS, TEXT, Binding, Format, plain, unit_in
+from replay.compile.sources.formats import ALIASES, FORMATS, GENERIC, TEXT, Binding, Format, plain, unit_in
 from replay.compile.sources.json_rows import Broken
 from replay.compile.sources.row import Reading, Row, Skip
 from replay.compile.sources.traces import is_trace, read_trace
@@ -55,7 +55,7 @@ def _candidates(traffic: Traffic) -> list[Format]:
             raise InputError(f"--format {traffic.format} is not known. Leave it out, or use one of {names}, trace.")
     elif "prompt" in traffic.columns or "input_tokens" in traffic.columns:
         # A named column does not make a log Azure's or BurstGPT's, whose units it would then be given.
-        formats = [each for each in formats if each.name in ("prompts", "log")]
+        formats = [each for each in formats if each in GENERIC]
     roles = {role for each in formats for role in each.columns}
     if not (able := [each for each in formats if traffic.columns.keys() <= each.columns.keys()]):
         unknown = traffic.columns.keys() - roles
@@ -70,10 +70,6 @@ def _candidates(traffic: Traffic) -> list[Format]:
 def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> Iterator[Conversation]:
     traffic, tally = reading.traffic, reading.tally
     found, rows = _recognise(rows, formats, traffic)
-    if found is None:
-        found = TEXT  # there is no sound row, so it only has bad ones to report
-    else:
-        tally.remarks[f"Read as {found.name}{', one prompt a line' * (found is TEXT)}."] = 1
     reading.block_tokens = traffic.block_tokens or found.block_tokens
 
     @functools.lru_cache(256)
@@ -83,8 +79,9 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
             raise BadRow(f"has no {' or '.join(sorted(missing))}, unlike other {found.name} rows")
         stated = unit_in(binding["time"][-1]) if "time" in binding else None
         unit = traffic.time_unit or stated or (None if "time" in traffic.columns else found.time_unit)
-        if unit and not traffic.time_unit:
-            tally.remarks[f"Times are taken to be in {unit}; --time-unit changes that."] = 1
+        tally.remarks[_how_it_is_read(found, binding, unit, reading.block_tokens)] = 1
+        if "time" not in binding and "time" not in traffic.columns and "timestamp" in map(plain, keys):
+            tally.remarks["Its timestamps are not used as arrivals; --column time=timestamp would do so."] = 1
         return binding, unit
 
     for number, value in rows.numbered:
@@ -106,6 +103,17 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
             raise InputError(f"{rows.place} {number} {error}") from None
         else:
             yield conversation
+
+
+def _how_it_is_read(found: Format, binding: Binding, unit: str | None, block_tokens: int | None) -> str:
+    """Says each guess that would spoil the trace if it were wrong."""
+    if found is TEXT:
+        return "Read as text, one prompt a line."
+    guessed = ["time", *(("prompt", "reply", "input_tokens", "output_tokens") if found in GENERIC else ())]
+    facts = [f"{role} from {'.'.join(binding[role])!r}" for role in guessed if role in binding]
+    facts += [f"time in {unit}"] if unit and "time" in binding else []
+    facts += [f"blocks of {block_tokens} tokens"] if block_tokens and "blocks" in binding else []
+    return f"Read as {found.name}{': ' * bool(facts)}{', '.join(facts)}."
 
 
 def _bad_row(problem: str, fatal: bool, reading: Reading) -> None:
@@ -138,13 +146,13 @@ def _by_role(record: dict[str, Any], binding: Binding) -> Row:
     return row
 
 
-def _recognise(rows: Rows, formats: Sequence[Format], traffic: Traffic) -> tuple[Format | None, Rows]:
+def _recognise(rows: Rows, formats: Sequence[Format], traffic: Traffic) -> tuple[Format, Rows]:
     """The format of a file, and all its rows."""
     top = list(itertools.islice(rows.numbered, _LOOK_AHEAD))
     numbered = itertools.chain(top, rows.numbered)
     records = [_record(value) for _, value in top if isinstance(value, dict | list)]
-    if not records:
-        return TEXT if any(isinstance(value, str) for _, value in top) else None, rows._replace(numbered=numbered)
+    if not records:  # lines of text, or nothing but bad rows to report
+        return TEXT, rows._replace(numbered=numbered)
     file = rows.place.rpartition(",")[0]
     named = {role for role, name in traffic.columns.items() if name}
     for each in formats:

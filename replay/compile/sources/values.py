@@ -127,7 +127,8 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
     if is_number(value):
         if unit is None:
             raise InputError(
-                f"has the time {shown(value)}, which does not show its unit. Pass --time-unit s, ms, us or ns."
+                f"has the time {shown(value)}, which does not show its unit. Pass --time-unit s, ms, us or ns, "
+                "or `--column time=` to ignore times."
             )
         time = round(_decimal(value, "time", whole=False) * UNIT_NS[unit])
     elif isinstance(value, timedelta):
@@ -154,7 +155,9 @@ def _date(spelled: str, order: str | None) -> datetime:
     try:
         # Two readings differ if the text leaves out its date, or leaves open which number is the day.
         first, second = (
-            dateutil.parser.parse(spelled[:100], default, dayfirst=not year_first and guess == "dmy", tzinfos=_zone)
+            dateutil.parser.parse(
+                spelled[:100], default=default, dayfirst=not year_first and guess == "dmy", tzinfos=_zone
+            )
             for default, guess in ((datetime(2000, 1, 1), order or "dmy"), (datetime(2000, 3, 3), order or "mdy"))
         )
         if first == second:
