@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replay.analyze.gate import apply_limits, parse_limits
+from replay.analyze.groups import Layout, survey
 from replay.analyze.pairs import Pairs, describe_pairs, pair_up
 from replay.analyze.requests import Records, load_requests
 from replay.analyze.rows import Integers
@@ -73,7 +74,7 @@ def _load(a: list[TraceFile], b: list[TraceFile], slo: Slo | None) -> tuple[list
     pairs = pair_up(loaded[: len(a)], loaded[len(a) :])
     compared = pairs.positions if pairs else [_ok_in_order(each.records) for each in loaded]
     runs = [
-        Run(file, summarize_run(file, slo), each.records, rows)
+        Run(file, summarize_run(file, Layout(survey(file).duration_s), slo), each.records, rows)  # with no groups
         for file, each, rows in zip((*a, *b), loaded, compared, strict=True)
     ]
     return runs[: len(a)], runs[len(a) :], pairs
@@ -134,15 +135,17 @@ def _conclusion(document: dict[str, Any]) -> str:
             f"{metric_name(key)} ({each['change']:+.1%})" for key, each in clear.items() if each["verdict"] == verdict
         ]
         if moved:
-            claims.append(f"{verdict} in {', '.join(moved)}")
+            claims.append(f"{verdict} in {_listed(moved)}")
     if claims:
-        sentences = [f"B is {' and '.join(claims)}."]
+        sentences = [f"B is {', but '.join(claims)}."]
     elif all(metric["low"] is None for metric in headline.values()):
         sentences = [
             f"There is too little to tell: a verdict needs {FEWEST_ROWS} requests that succeeded on both sides."
         ]
     elif others:
-        sentences = [f"No headline metric clearly differs, but see {', '.join(map(metric_name, others[:3]))}."]
+        sentences = [
+            f"No headline metric clearly differs, but see {_listed([metric_name(key) for key in others[:3]])}."
+        ]
     else:
         sentences = ["There is no clear difference between A and B."]
     if loser := document["lost_more"]:
@@ -150,6 +153,10 @@ def _conclusion(document: dict[str, Any]) -> str:
     if document["warnings"]:
         sentences.append("Read the warnings before you trust this.")
     return " ".join(sentences)
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
 def metric_name(key: str) -> str:

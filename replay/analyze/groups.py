@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.rows import Mask, Rows, read_rows
+from replay.analyze.rows import Floats, Mask, Rows, read_rows
 from replay.errors import InputError
 from replay.trace.read import TraceFile
 
@@ -21,17 +21,18 @@ class Layout:
     """What must be known of a run before its rows can be grouped."""
 
     duration_s: float
-    window_ns: tuple[float, float] | None
-    tags: frozenset[str]
-    has_turns: bool
+    window_ns: tuple[float, float] | None = None
+    tags: frozenset[str] = frozenset()
+    has_turns: bool = False
 
     def groups(self, rows: Rows) -> Iterator[tuple[str, str, Mask]]:
         """The kind, name and rows of each group that has some."""
         if self.tags:
             labels, codes = rows.labels("tag")
             names = [tag if tag in self.tags else NO_TAG if tag is None else OTHER_TAGS for tag in labels]
-            for name in dict.fromkeys(names):
-                yield "by_tag", name, np.array([each == name for each in names])[codes]
+            distinct, of_label = np.unique(np.array(names, object), return_inverse=True)
+            for index, name in enumerate(distinct):
+                yield "by_tag", name, (of_label == index)[codes]
         if self.has_turns:
             turns = np.minimum(rows.integers("turn"), _MOST_TURNS)
             for turn in np.unique(turns):
@@ -39,12 +40,12 @@ class Layout:
         if self.window_ns:
             yield "steady", "", self.in_window(rows["sent_ns"])
 
-    def in_window(self, times_ns: np.ndarray) -> Mask:
+    def in_window(self, times_ns: Floats) -> Mask:
         start, end = self.window_ns or (0, 0)
         return (times_ns >= start) & (times_ns < end)
 
 
-def survey(file: TraceFile, window_s: tuple[float, float] | None) -> Layout:
+def survey(file: TraceFile, window_s: tuple[float, float] | None = None) -> Layout:
     """Unless given, the steady window opens one mean E2E after the first send, by when the server has filled, and
     closes at the last send, when it begins to drain."""
     first_sent, last_sent, last_end = math.inf, -math.inf, -math.inf

@@ -33,21 +33,21 @@ def summarize(
     """
     objective = None if slo is None else Slo.parse(slo)
     files = open_runs(result)
+    layouts = [survey(file, window_s) for file in files]
     if not Path(result).is_dir():
-        return summarize_run(files[0], objective, window_s)
+        return summarize_run(files[0], layouts[0], objective)
     notes = shared_workload(files).notes
-    runs = [summarize_run(file, objective, window_s) for file in files]
-    figures = _measure(files, [survey(file, window_s) for file in files], objective)
-    findings = pooled_findings(runs)
+    runs = [summarize_run(file, layout, objective) for file, layout in zip(files, layouts, strict=True)]
+    figures, findings = _measure(files, layouts, objective), pooled_findings(runs)
     return {"path": str(result), **figures, **findings, "notes": notes + findings["notes"], "runs": runs}
 
 
-def summarize_run(file: TraceFile, slo: Slo | None, window_s: tuple[float, float] | None = None) -> dict[str, Any]:
+def summarize_run(file: TraceFile, layout: Layout, slo: Slo | None) -> dict[str, Any]:
     outcomes, cache = Outcomes(file), Cache()
     checks: list[Check] = [outcomes, cache, Timing(file), Replies(file), Prompts(file)]
     return {
         "path": str(file.path),
-        **_measure([file], [survey(file, window_s)], slo, checks),
+        **_measure([file], [layout], slo, checks),
         "requests": file.num_rows,
         "statuses": dict(outcomes.statuses.most_common()),
         "errors": outcomes.causes(),

@@ -61,7 +61,7 @@ def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plo
         axis |= {"zeroline": True, "zerolinecolor": "#cdd4de"}
         layout[f"yaxis{row}" if row > 1 else "yaxis"] = axis | {
             "title": {"text": title},
-            "tickformat": ".0%" if "kv_cache" in names else ",",
+            "tickformat": "~%" if "kv_cache" in names else ",",
         }
         data += [
             _line(f"{name} {label}".strip(), *side.over_time[series], _colour(name), dash, yaxis=f"y{row}")
@@ -157,12 +157,12 @@ def changes(metrics: Mapping[str, Json], least: float) -> Plot:
     band = {"x0": -least, "x1": least, "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
     layout = {
         "xaxis": {"tickformat": "+,~%", "zeroline": True, "zerolinecolor": GREY},
-        "yaxis": {"autorange": "reversed", "dtick": 1, "ticklabelstandoff": 8},
+        "yaxis": {"autorange": "reversed", "dtick": 1},
         "shapes": [{"type": "rect", "fillcolor": GREY, "opacity": 0.15, **band}],
         "showlegend": False,
     }
     caption = f"A change in the grey band, ±{least:.0%}, is too small for a verdict."
-    return Plot("Change from A to B, with 95% intervals", data, layout, caption, 60 + 28 * len(known))
+    return Plot("Change from A to B, with 95% intervals", data, layout, caption, 40 + 25 * len(known))
 
 
 def latency_curves(levels: list[Json], load: str, slo: Slo) -> list[Plot]:

@@ -97,7 +97,7 @@ def levels_table(levels: list[Summary], load: str) -> Table:
     for cells, level in zip(table.rows, levels, strict=True):
         cells[0] = f"{level[load]:g}"
         cells += [outcomes[level.get("meets_slo")]] * judged + [", ".join(each["code"] for each in level["warnings"])]
-    header = [*table.header, *["SLO"] * judged, "warnings"]
+    header = [*table.header, *["verdict"] * judged, "warnings"]
     return Table(table.title, header, table.rows, (0, *range(len(table.header), len(header))))
 
 

@@ -42,6 +42,7 @@ CLEAN = {
     "the stamp bound of a calm run": run(stamp_error=3, ttft=5, gap=2),
     "hiccups": run(lambda i: {"stamp_error": 15, "lag": 12} if i % 20 == 0 else {}, ttft=20),
     "one hiccup while every stream is open": run(n=30, due=0, stamp_error=14, ttft=20, tokens=200),
+    "hiccups in half the replies": run(lambda i: {"stamp_error": 9 * (i % 2)}, ttft=40),
     "a little lag beside a long TTFT": run(lag=8, ttft=3000),
     "one late send in hundreds": run(lambda i: {"lag": 30 * (i == 7)}),
     "a long wait for a slot": run(wait=2000),
@@ -66,6 +67,7 @@ CLEAN = {
 
 WARNED = {
     "a stall of sends": ("client_lag", run(lambda i: {"lag": 200 * (i == 7)}, ttft=9000)),
+    "the tail of a stall": ("client_lag", run(lambda i: {"lag": 70 * (i == 7)})),
     "a stall of reads": ("client_lag", run(lambda i: {"stamp_error": 190 if i == 7 else 1})),
     "a stall before a failure": ("errors client_lag", [*run(), failed(200, lag=200)]),
     "frequent late sends": ("client_lag", run(lambda i: {"lag": 40 * (i % 20 == 0)})),

@@ -15,9 +15,10 @@ from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 
 # Lateness in three sizes. The smaller it is, the more requests it must touch to matter.
-_STALL_MS = 100
+_STALL_MS = 100  # or half that, where it is large beside the request's own latencies
 _HICCUP_MS, _HICCUP_SHARE = 20, 0.01  # any busy machine is late by less than this now and then
 _CALM_MS, _CALM_SHARE = 4, 0.25  # `stamp_error_ns` is a bound, and comes near this in a perfect run
+_STEADY_SHARE = 0.9  # for reads, since a reply's bound is the worst of all its events
 _FEWEST_EPISODES = 5  # of small lateness, before it is a habit
 _SHARE_OF_TTFT = 0.05  # less than this moves no verdict
 _MERGED_SHARE = 0.2  # of all gaps
@@ -63,7 +64,8 @@ class Timing:
 
         found = {
             "started": ~np.isnan(rows["started_ns"]),
-            "late": late | (np.maximum(lag, stamp) >= _STALL_MS),
+            "stalled": np.maximum(lag, stamp) >= np.where(late, _STALL_MS / 2, _STALL_MS),
+            "late": late,
             "sent_late": lag > np.maximum(felt_ms, _CALM_MS),
             "read_late": stamp > np.maximum(felt_ms, _CALM_MS),
             "gaps": rows.gaps[rows.ok],
@@ -96,11 +98,11 @@ class Timing:
         counts, started = self._counts, self._counts["started"]
         # One hiccup touches every open stream, so count in whole sets of them.
         in_flight = max(self._streaming_ms / max((self._last_ns - self._first_ns) / MS, 1), 1)
-        stalled = max(self._worst_lag_ms, self._worst_stamp_ms) >= _STALL_MS
         matters = {
-            "late": stalled or counts["late"] >= _HICCUP_SHARE * started,
+            "stalled": counts["stalled"] > 0,
+            "late": counts["late"] >= _HICCUP_SHARE * started,
             "sent_late": counts["sent_late"] >= max(_CALM_SHARE * started, _FEWEST_EPISODES),
-            "read_late": counts["read_late"] >= max(2 * _CALM_SHARE * started, _FEWEST_EPISODES * in_flight),
+            "read_late": counts["read_late"] >= max(_STEADY_SHARE * started, _FEWEST_EPISODES * in_flight),
             "merged": counts["merged_gaps"] >= _MERGED_SHARE * counts["gaps"],
         }
         return max((counts[name] for name in matters if matters[name]), default=0)
