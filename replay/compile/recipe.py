@@ -208,6 +208,8 @@ def _check_traffic(traffic: Traffic, counted: bool) -> None:
                 raise InputError(f"{flag(key)} says how to read a source, but there is none. Add one, or remove it.")
         if not counted:
             raise InputError("Generated traffic has no end of its own. Set -n, or stages.")
+    elif not (traffic.source.startswith("hf:") or os.path.exists(traffic.source)):
+        raise InputError(f"{traffic.source} does not exist. Check the path; a Hugging Face dataset is hf:NAME.")
     elif traffic.input_tokens is not None:
         raise InputError("A source has its own prompts. Remove --input-tokens, or filter with --max-input-tokens.")
     elif traffic.turns not in (None, "first", "all"):

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
+import xxhash
 
 from replay.compile.conversation import Passage, Tally
 from replay.compile.draws import Stream
@@ -18,7 +19,8 @@ from replay.errors import InputError
 _T = TypeVar("_T")
 _FEWEST_WORDS = 64
 _CHECK_ALLOWANCE, _CHECKED_SHARE = 10_000, 0.002  # the tokens encoded as a sample: so many, and this share of all
-_MOST_PROSE_BYTES = 16 << 20
+_OPENING_TOKENS = 12
+_MOST_PROSE_CHARACTERS = 16_000_000
 _PROSE_CHUNK = re.compile(r".{1,50000}(?:\Z|(?<=\S)(?= \S))|.{1,50000}", re.DOTALL)  # ends before a word if it can
 
 
@@ -123,9 +125,10 @@ class Prose:
         )
         if len(self._offsets) < 16:
             raise InputError(f"{path} has only {len(self._offsets)} tokens. Give --text some pages of prose.")
-        starts = self._word_starts()
+        starts = self._distinct(self._word_starts())
         self._starts = starts[stream.shuffled(len(starts))]
         self._start_of: dict[tuple[str, int], int] = {}
+        self._recent_block = functools.lru_cache(1024)(self._block)
         self._too_short = (
             f"{path} is too short for this trace, so prompts repeat themselves or each other, which warms the "
             "server's cache. A longer --text avoids that."
@@ -139,22 +142,30 @@ class Prose:
             self._tally.remarks[self._too_short] = 1
 
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
-        cuts = []
+        blocks = []
         for passage in passages:
-            self.reserve(passage)
             width = passage.block_tokens or passage.tokens
             for index, number in enumerate(passage.numbers):
-                start = self._starts[self._start_of[passage.space, number] % len(self._starts)]
-                cuts.append(self._cut(start, min(width, passage.tokens - index * width)))
-        more = self._cut(start + min(width, passage.tokens - index * width), 32)
-        text = " ".join(cut.strip() for cut in cuts[:-1]) + " " + cuts[-1].lstrip()
-        return _fit(self.tokenizer, text.lstrip(), sum(passage.tokens for passage in passages), more)
+                start = int(self._starts[self._start_of[passage.space, number] % len(self._starts)])
+                blocks.append((start, min(width, passage.tokens - index * width)))
+        if len(blocks) == 1:
+            return self._block(*blocks[0])
+        text = " ".join(self._recent_block(*block)[0] for block in blocks)
+        return _fit(self.tokenizer, text, sum(passage.tokens for passage in passages))
+
+    def _block(self, start: int, tokens: int) -> tuple[str, Ids]:
+        return _fit(self.tokenizer, self._cut(start, tokens).lstrip(), tokens, self._cut(start + tokens, 32))
 
     def _cut(self, start: int, tokens: int) -> str:
         start %= len(self._offsets)
         laps, end = divmod(start + tokens, len(self._offsets))
         begin, stop = self._offsets[start], self._offsets[end]
         return self._text[begin:] + self._text * (laps - 1) + self._text[:stop] if laps else self._text[begin:stop]
+
+    def _distinct(self, starts: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
+        """Prose repeats itself, and two prompts that began at two copies of a passage would share a prefix."""
+        openings = (xxhash.xxh3_64_intdigest(self._cut(start, _OPENING_TOKENS).strip().encode()) for start in starts)
+        return starts[np.sort(np.unique(np.fromiter(openings, np.uint64), return_index=True)[1])]
 
     def _word_starts(self) -> npt.NDArray[np.intp]:
         """Tokens that begin a word which is as long with its space as without; any token, in text with few spaces."""
@@ -170,7 +181,7 @@ def _read_prose(path: Path, tally: Tally) -> str:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
         with path.open(encoding=encoding) as file:
-            text = file.read(_MOST_PROSE_BYTES)
+            text = file.read(_MOST_PROSE_CHARACTERS)
             tally.remarks[f"Only the first {len(text):,} characters of {path} were used."] = len(file.read(1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give --text a plain text file.") from None

@@ -86,9 +86,13 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def _definition(name: str) -> str | None:
     """The path of its tokenizer.json, if it has one."""
+    if os.path.isdir(name):
+        files = os.listdir(name)
+        if not any(re.search("token|vocab|piece", file) for file in files):
+            raise ValueError("the folder has no tokenizer files")
+        return os.path.join(name, "tokenizer.json") if "tokenizer.json" in files else None
     if os.path.exists(name):
-        path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-        return path if os.path.exists(path) else None
+        return name
     if name.startswith((".", "/", "~")):
         raise ValueError("there is no such file or folder")
     from huggingface_hub import errors, hf_hub_download
@@ -110,7 +114,7 @@ def _load(name: str) -> Tokenizer:
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(loaded) <= len(loaded.all_special_ids) + 1:  # what a folder with a model's config alone gives
+    if len(loaded) <= len(loaded.all_special_ids) + 1:  # what it makes of settings with no vocabulary file
         raise ValueError("it has no vocabulary")
     return _compiled(name, loaded.backend_tokenizer) if loaded.is_fast else _interpreted(name, loaded)
 

@@ -1,9 +1,11 @@
+import dataclasses
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from replay.compile.tokenizer import WORDS
 from replay.errors import InputError
 from tests.compile.samples import GPT2, encoder, pairs, sharegpt
 from tests.support import public_data
@@ -160,6 +162,14 @@ def test_filters_include_their_limits_and_say_what_they_skipped(make, save):
     made = make(save(pairs(9)), min_input_tokens=2, max_total_tokens=7)
     assert made["input_tokens"] == [2, 3, 4, 5]
     assert "4 kept, 5 skipped: 4 over --max-total-tokens, 1 under --min-input-tokens" in made.notes
+
+
+def test_a_sample_tokenizes_only_what_it_keeps(make, save, monkeypatch):
+    seen = []
+    watched = dataclasses.replace(WORDS, encode_batch=lambda texts: seen.extend(texts) or WORDS.encode_batch(texts))
+    monkeypatch.setattr("replay.compile.tokenizer.WORDS", watched)
+    make(save(pairs(400)), n=10)
+    assert len(seen) == 20
 
 
 def test_a_sample_depends_on_the_seed_alone_and_keeps_file_order(make, save):

@@ -156,6 +156,11 @@ def test_a_trace_from_pandas_keeps_its_counts_and_says_what_is_estimated(make, o
     assert "prefix_tokens is estimated" in made.notes
 
 
+def test_a_truncated_trace_is_called_that(make, ours, save):
+    with pytest.raises(InputError, match="damaged or truncated"):
+        make(save(ours.path.read_bytes()[:-100], "cut.parquet"), tokenizer=None)
+
+
 def test_another_tokenizer_recounts_a_traces_prompts(make, ours):
     made = make(ours.path, tokenizer="words")
     assert made["input_tokens"] == list(map(len, encoded(ours, "words"))) != ours["input_tokens"]

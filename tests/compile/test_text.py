@@ -71,6 +71,12 @@ def test_prose_prompts_are_stretches_of_the_file(make, prose):
     assert "too short" in make(n=2000, input_tokens=8, output_tokens=1, text=prose).notes
 
 
+def test_a_prefix_cut_from_prose_has_its_exact_length(make, prose):
+    made = make(tokenizer=GPT2, n=120, prefix_tokens=16, prefixes=60, input_tokens=16, output_tokens=1, text=prose)
+    assert len({tuple(prompt[:16]) for prompt in encoded(made, GPT2)}) == 60
+    assert sum(shared >= 16 for shared in made["prefix_tokens"]) == 60
+
+
 def test_prose_without_spaces_is_cut_exactly(make, save):
     rng = random.Random(0)
     text = save("".join(chr(rng.randrange(0x4E00, 0x5200)) for _ in range(3000)), "dense.txt")
@@ -119,5 +125,12 @@ def test_a_tokenizer_that_breaks_the_rule_late_has_all_prompts_checked(make, tmp
 
 
 def test_a_folder_with_no_tokenizer_is_refused(make, tmp_path):
-    with pytest.raises(InputError, match="Cannot load the tokenizer"):
-        make(tokenizer=tmp_path / "absent", n=1, input_tokens=1, output_tokens=1)
+    with pytest.raises(InputError, match="the folder has no tokenizer files"):
+        make(tokenizer=tmp_path, n=1, input_tokens=1, output_tokens=1)
+
+
+def test_a_tokenizer_that_only_transformers_can_load_works(make, save, prose, tmp_path):
+    save('{"tokenizer_class": "ByT5Tokenizer"}', "bytes/tokenizer_config.json")
+    lengths = {"input_tokens": "uniform:1,50", "output_tokens": 1}
+    made = make(tokenizer=tmp_path / "bytes", n=20, traffic=[lengths, lengths | {"text": prose}])
+    assert [len(prompt.encode()) for prompt in made.prompts] == made["input_tokens"]

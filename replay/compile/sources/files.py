@@ -83,8 +83,6 @@ def _suffixes(path: Path) -> set[str]:
 def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Check the path; a Hugging Face dataset is hf:NAME.") from None
     except UnicodeError as error:
         raise InputError(f"{path} is not text in the encoding expected ({error}). Name it with --encoding.") from None
     except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
@@ -139,7 +137,7 @@ def _text_rows(path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is
         rest = itertools.chain(top, lines)  # JSON whose first row is a bad one
         return json_rows(lambda _: next(rest, ""))
     tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
-    header = find_header(top, lambda names: is_header(names, ".txt" in suffixes and not tabular))
+    header = find_header(top, lambda names: is_header(names, not tabular))
     if traffic.format != "text" and (header := header or (widest_header(top) if tabular else None)):
         return csv_rows(itertools.chain(top[header.line :], lines), header)
     if traffic.format != "text" and suffixes & _JSON_SUFFIXES and start.strip():

@@ -1,5 +1,6 @@
 """A trace or result of ours as a source."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +23,9 @@ def is_trace(traffic: Traffic) -> bool:
         return traffic.format == "trace"
     try:
         return {"request_id", "arrival_ns", "messages", "output_tokens"} <= set(pq.read_schema(traffic.source).names)
-    except (pa.ArrowException, OSError, ValueError):  # the reader of datasets says what is wrong with it
+    except (pa.ArrowException, OSError, ValueError):  # if it is Parquet, `TraceFile` will say that it is damaged
+        with contextlib.suppress(OSError), open(traffic.source or "", "rb") as file:
+            return file.read(4) == b"PAR1"
         return False
 
 
