@@ -54,7 +54,8 @@ def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plo
     """Panels on one time axis."""
     have = {series for side in sides.values() for series in side.over_time}
     panels = {title: names for title, names in _PANELS.items() if have & names.keys()}
-    data, layout = [], {"hovermode": "x unified", "hoversubplots": "axis", "showlegend": False, "annotations": []}
+    data: list[Json] = []
+    layout: Json = {"hovermode": "x unified", "hoversubplots": "axis", "showlegend": False}
     for row, (title, names) in enumerate(panels.items(), 1):
         top = 1 - (row - 1) / len(panels)
         axis = {"domain": [top - 0.82 / len(panels), top], "rangemode": "tozero", "nticks": 4, "fixedrange": True}

@@ -65,12 +65,14 @@ def report_tables(summary: Summary) -> list[Table]:
     latencies = [[name, *(figure(summary, f"{s}_{metric}_ms") for s in _STATISTICS)] for metric, name in NAMES.items()]
     tables = [Table("Latency, ms", ["", *_STATISTICS], latencies)]
     if (steady := summary["steady"]) and steady["completed"]:
-        title = f"Without ramp-up and drain ({number(steady['start_s'])} s to {number(steady['end_s'])} s)"
+        title = (
+            f"Without ramp-up and drain: {number(steady['start_s'])} to {number(steady['end_s'])} s (latencies in ms)"
+        )
         tables.append(groups_table(title, "", {"steady": steady}))
     runs = {Path(run["path"]).name: run for run in summary.get("runs", ())}
     for kind, groups in ("tag", summary["by_tag"]), ("turn", summary["by_turn"]), ("run", runs):
         if len(groups) > 1:
-            tables.append(groups_table(f"By {kind}", kind, groups))
+            tables.append(groups_table(f"By {kind} (latencies in ms)", kind, groups))
     if summary["errors"]:
         tables.append(errors_table("Errors by cause", summary["errors"]))
     return tables

@@ -8,6 +8,7 @@ import pytest
 from pytest import approx
 
 from replay.analyze import distribution
+from replay.analyze.diff import diff
 from replay.analyze.slo import Slo
 from replay.analyze.summary import summarize
 from replay.errors import InputError
@@ -195,8 +196,6 @@ def test_a_folder_with_a_killed_run_points_to_recover(tmp_path):
 
 
 def test_prompts_are_never_read(tmp_path, monkeypatch):
-    from replay.analyze.diff import diff
-
     read, batches = set(), TraceFile.batches
     monkeypatch.setattr(TraceFile, "batches", lambda file, columns: read.update(columns) or batches(file, columns))
     path = write(tmp_path / "result.parquet", varied(30))
