@@ -22,7 +22,7 @@ _SLO = "such as ttft=500ms,tpot=50ms,e2e=10s"
 Number = TypeVar("Number", int, float)
 Trace = Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")]
 Output = Annotated[Path, option(_MAIN, "DIR", "Where the results go. Those it has are kept.", "-o", "--output")]
-FreshCache = Annotated[bool, option(_MAIN, None, "Keep each run from the prefix cache of the ones before.")]
+FreshCache = Annotated[bool, option(_MAIN, None, "Avoid what earlier runs left in the cache.", show_default=True)]
 Force = Annotated[bool, option(_MAIN, None, "Delete the results that replay made in DIR, and start afresh.", "--force")]
 Json = Annotated[bool, option(_OUTPUT, None, "Print one JSON document.", "--json")]
 Html = Annotated[Path | None, option(_OUTPUT, "FILE", "Also write a page of charts that works offline.")]

@@ -55,11 +55,12 @@ def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: 
             f"{best.latency_s:.3g} s, so the load never settled, and the server may not keep that rate up. "
             "Use a longer trace.",
         )
-    elif any(level.at_once and level.meets_slo for level in levels):
+    elif searched and all(level.meets_slo for level in levels):
         yield (
             "short_trace",
-            f"The trace is too short to test the SLO: even sent all at once, it meets {goal.slo}. max_rate shows "
-            "only where the queue starts to grow. Use a longer trace.",
+            f"The trace is too short to overload the server past {goal.slo}, which it met even at "
+            f"{max(level.rate for level in levels):g} requests/s. So max_rate shows at most where a queue starts to "
+            "grow. Use a longer trace.",
         )
     if bracket.unknown and not _found(bracket):
         yield (

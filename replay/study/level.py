@@ -14,6 +14,7 @@ _LATE_MS = 20
 _HICCUP_SHARE = 0.1  # if more requests than this left late, the server did not get the load that was asked for
 _GROWTH = 0.03  # a rate this far over the server's pace is more than it can keep up
 _FEWEST_QUEUED = 8
+_INSTANT_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Level:
     missed_share: float
     excess: float  # that share, as a multiple of what the goal allows
     latency_s: float  # of a typical request
-    at_once: bool  # the last request was due before any had ended
+    at_once: bool  # no higher rate would have been harder on the server
     beyond_reach: bool  # too many missed though they had the server to themselves
 
     @property
@@ -74,7 +75,7 @@ def assess(rate: float, course: Course, goal: Goal, lagged: bool = False, cut: b
         missed_share=missed_share,
         excess=missed_share * requests / (goal.misses_allowed(requests) + 0.5),
         latency_s=float(np.median(latencies_s)),
-        at_once=bool((requests - 1) / rate <= latencies_s.min()),
+        at_once=_as_if_at_once(course, goal.slo, (requests - 1) / rate, float(latencies_s.min())),
         beyond_reach=bool((course.blamed & _alone(course)).sum() > goal.misses_allowed(requests)),
     )
 
@@ -93,6 +94,13 @@ def _queue_pace(course: Course) -> float | None:
     if not grew or len(queued) < max(len(order) / 3, _FEWEST_QUEUED) or queued[0] == queued[-1]:
         return None
     return float(1 / np.polyfit(np.arange(len(queued)), queued, 1)[0])
+
+
+def _as_if_at_once(course: Course, slo: Slo, span_s: float, quickest_s: float) -> bool:
+    """All were due before any had ended, and had all been due at the start, their waits would still be in bounds."""
+    limits = (course.first_s, slo.ttft_ms), (course.end_s, slo.e2e_ms)
+    to_spare = not any(ms and (at_s - course.due_s + span_s > ms / 1000).any() for at_s, ms in limits)
+    return span_s <= _INSTANT_S or (span_s <= quickest_s and to_spare)
 
 
 def _alone(course: Course) -> Mask:

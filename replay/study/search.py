@@ -25,7 +25,7 @@ _IDLE = 0.02  # requests in flight, on average: a rate under that is no load at 
 
 @dataclass(frozen=True)
 class Bracket:
-    best: Level | None  # the highest that held
+    best: Level | None  # the highest that held, or one close to it without a hiccup of the client
     failed: Level | None  # the lowest above it that the server did not hold
     unknown: list[Level]  # between the two, in order of rate
 
@@ -33,11 +33,12 @@ class Bracket:
     def of(cls, levels: Sequence[Level]) -> Self:
         ordered = sorted(levels, key=lambda level: level.rate)
         held = [level for level in ordered if level.held]
-        above = [level for level in ordered if not held or level.rate > held[-1].rate]
-        failed = next((level for level in above if level.meets_slo is not None), None)
         clean = [level for level in held if not level.lagged and level.rate * _CLOSE >= held[-1].rate]
+        best = (clean or held)[-1] if held else None
+        above = [level for level in ordered if not level.held and (not best or level.rate > best.rate)]
+        failed = next((level for level in above if level.meets_slo is not None), None)
         unknown = [level for level in above if not failed or level.rate < failed.rate]
-        return cls((clean or held)[-1] if held else None, failed, unknown)
+        return cls(best, failed, unknown)
 
 
 def next_rate(levels: Sequence[Level], requests: int) -> float | None:
@@ -64,7 +65,10 @@ def _choose(levels: Sequence[Level]) -> float | None:
         return None if high.beyond_reach or high.rate <= lowest else max(_below(high, levels), lowest * 0.99)
     if high.rate <= low.rate * _CLOSE:
         return low.rate if bracket.best and bracket.best.lagged else None
-    # Follow the measurements only so far that, if they mislead, halving can still finish in the runs that are left.
+    # An overloaded run and one that held agree on about where the limit is: stay near it.
+    if high.pace * _OVERLOAD < high.rate and high.pace / _OVERLOAD < low.rate < high.pace * PROMISED and left > 3:
+        return min(max(high.pace * _UNDER, low.rate * _NUDGE**2), high.rate / _NUDGE)
+    # Otherwise follow them only so far that, if they mislead, halving can still finish in the runs that are left.
     reach, middle = PROMISED ** (2 ** (left - 1)) * 0.99, math.sqrt(low.rate * high.rate)
     if high.rate / low.rate > reach**2:
         return middle

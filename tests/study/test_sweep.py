@@ -1,0 +1,120 @@
+import asyncio
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+
+from replay.sim.child import simulated_server
+from tests.support import COMMAND, cli, environment
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    def sweep(trace, server, *flags, **options):
+        url = getattr(server, "url", server)
+        done = cli("sweep", trace, "--url", url, "-o", tmp_path / "out", "--json", *flags, **options)
+        return json.loads(done.stdout) if done.returncode == 0 else done.stderr
+
+    return sweep
+
+
+def codes(document):
+    return {warning["code"] for warning in document["warnings"]}
+
+
+def test_the_search_finds_the_simulated_servers_capacity_and_cuts_hopeless_levels(sweep, trace_of, tmp_path):
+    trace, flags = trace_of(100, output_tokens=4), ("--slo", "ttft=500ms", "--html", tmp_path / "sweep.html")
+    with simulated_server(step_ms=50, decode_ms=0, prefill_ms=0, max_batch=5) as url:  # 25 requests/s
+        document = sweep(trace, url, *flags)
+        assert sweep(trace, url, *flags) == document
+    levels = {level["rate"]: level for level in document["levels"]}
+    assert len(levels) <= 8 and levels[document["max_rate"]]["meets_slo"]
+    assert document["max_rate"] == pytest.approx(25, rel=0.1) or "client_limit" in codes(document)
+    assert levels[max(levels)]["stopped"]["reason"] == "hopeless"
+    assert "<html" in (tmp_path / "sweep.html").read_text()
+
+
+def test_each_concurrency_gets_the_same_prompts_and_a_longer_list_adds_only_its_new_level(serve, sweep, trace_of):
+    server, trace = serve(lambda exchange: exchange.stream(ttft=0.05)), trace_of(6)
+    sweep(trace, server, "--concurrency", "1,2")
+    assert server.most_in_flight == 2
+    document = sweep(trace, server, "--concurrency", "3,1,2", "--slo", "e2e=1ms", "--no-fresh-cache", expect=2)
+    assert "fresh_cache true, not false" in document
+    document = sweep(trace, server, "--concurrency", "3,1,2", "--slo", "e2e=1m")
+    assert [level["concurrency"] for level in document["levels"]] == [1, 2, 3]
+    bodies = [sorted(each.raw for each in server.requests[start : start + 6]) for start in (0, 6, 12)]
+    assert len(server.requests) == 18 and bodies[0] == bodies[1] == bodies[2]
+
+
+def test_other_work_is_refused_and_force_deletes_only_what_the_study_made(serve, sweep, trace_of, tmp_path):
+    server, trace, out = serve(), trace_of(3), tmp_path / "out"
+    sweep(trace, server, "--rate", "50,100")
+    assert "trace" in sweep(trace_of(4), server, "--rate", "50", expect=2)
+    assert "servers" in sweep(trace, serve(), "--rate", "50", expect=2)
+    for name in ("rate-100.parquet", "rate-200.parquet"):
+        (out / name).write_text("mine")
+    sweep(trace_of(4), server, "--rate", "70", "--force")
+    assert "in the way" in sweep(trace, server, "--rate", "200", "--force", expect=2)
+    assert {path.name: path.read_text() for path in out.glob("*.parquet")} == dict.fromkeys(
+        ("rate-100.parquet", "rate-200.parquet"), "mine"
+    )
+
+
+def test_the_next_level_waits_until_the_gauges_show_an_idle_server(serve, sweep, trace_of):
+    async def on_get(exchange):
+        if exchange.path != "/metrics":
+            return await exchange.answer(200, {"data": [{"id": "m"}]})
+        busy = bool(server.requests) and time.monotonic_ns() < server.requests[-1].arrived_ns + 2e9
+        await exchange.answer(200, b"vllm:num_requests_running %d\n" % busy)
+
+    server = serve(on_get=on_get)
+    document = sweep(trace_of(2), server, "--concurrency", "1,2")
+    assert server.requests[2].arrived_ns - server.requests[1].arrived_ns > 2e9
+    assert "not_drained" not in codes(document)
+
+
+@pytest.mark.parametrize("requests", [3, 40])
+def test_a_server_that_refuses_everything_ends_the_study_and_the_level_is_run_again(serve, sweep, trace_of, requests):
+    server, trace = serve(lambda exchange: exchange.answer(400, {"error": "no such thing"})), trace_of(requests)
+    assert "no such thing" in sweep(trace, server, "--rate", "50,60", expect=1)
+    assert len(server.requests) <= requests
+    server.script = lambda exchange: exchange.stream()
+    assert sweep(trace, server, "--rate", "50")["levels"][0]["completed"] == requests
+
+
+@pytest.mark.parametrize(("ttft", "verdict"), [(0, None), (5, False)])
+def test_a_stalled_client_fails_no_level_unless_the_server_clearly_did(serve, trace_of, tmp_path, ttft, verdict):
+    async def reply(exchange):
+        await asyncio.sleep(ttft)
+        await exchange.stream()
+
+    server = serve(reply)
+    flags = "--url", server.url, "-o", tmp_path / "out", "--rate", "20", "--slo", "ttft=300ms", "--json"
+    command = [*COMMAND, *map(str, ("sweep", trace_of(40), *flags))]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
+        server.wait_for(2)
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(1)
+        process.send_signal(signal.SIGCONT)
+        document = json.loads(process.communicate()[0])
+    assert document["levels"][0]["meets_slo"] is verdict and document["max_rate"] is None
+    assert ("client lagged" in document["conclusion"]) == (verdict is None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ([], "Say what to sweep"),
+        (["--rate", "1", "--concurrency", "1"], "Give one of them"),
+        (["--concurrency", "1.5"], "whole numbers"),
+        (["--rate", "1,inf"], "finite"),
+        (["--slo", "ttft=1s", "--attainment", "99"], "95%"),
+        (["--rate", "1", "--slo", "fast"], "ttft=500ms"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_sent(serve, sweep, trace_of, flags, cure):
+    server = serve()
+    assert cure in sweep(trace_of(3), server, *flags, expect=2)
+    assert not server.gets
