@@ -40,7 +40,7 @@ def _logger() -> Show:
 
     def show(step: str, done: int, total: int | None) -> None:
         nonlocal due
-        if time.monotonic() >= due:
+        if time.monotonic() >= due and done != total:
             due = time.monotonic() + _LOG_EVERY_S
             say(f"{step}: {done / total:.0%}" if total else f"{step}: {done:,}")
 

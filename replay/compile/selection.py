@@ -92,7 +92,9 @@ class Selection:
         if untimed and self.traffic.window:
             raise InputError(f"{self.traffic.source} has no times for --window to cut by. Try --column time=NAME.")
         if 0 < untimed < len(times):
-            raise InputError(f"Only some rows of {self.traffic.source} have times. Convert its files one by one.")
+            raise InputError(
+                f"Only some rows of {self.traffic.source} have times. Pass `--column time=` to ignore them."
+            )
         since = np.array(times, np.int64) - min(times, default=0)
         order = np.argsort(since, kind="stable")
         inside = order[(since[order] >= start) & (since[order] < (end or 2**63 - 1))]

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import time
@@ -20,7 +21,7 @@ def test_two_processes_give_the_same_hashes_and_another_rate_the_same_prompts(tm
     def synth(name, rate, hash_seed):
         flags = ["-o", tmp_path / name, "--tokenizer", GPT2, "--num-prompts", 20, "--request-rate", rate, "--json"]
         done = cli("synth", *flags, *LENGTHS, env={"PYTHONHASHSEED": hash_seed})
-        assert done.stderr == ""
+        assert re.fullmatch(r"([\w ]+: \d+%?\n)*", done.stderr)  # progress on a slow machine, and nothing else
         return [json.loads(done.stdout)[key] for key in ("requests_hash", "schedule_hash")]
 
     first, faster = synth("a", 2, "1"), synth("c", 9, "3")

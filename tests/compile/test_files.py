@@ -105,6 +105,7 @@ def test_times_keep_their_nanoseconds(make, save):
 
 
 GOOD = json.dumps(sharegpt("a", "b")) + "\n"
+TIMED = '{"time_s": 1, "input_tokens": 1, "output_tokens": 1}\n'
 BAD_ROWS = [
     (GOOD + '{"conversations": [\n' + GOOD, "line 2 is not valid JSON"),
     ("oops\n" + GOOD * 2, "line 1 is not valid JSON"),
@@ -116,6 +117,7 @@ BAD_ROWS = [
     (f'[\n{GOOD},{{"conversations": 3}},\n{GOOD}]', "line 3 has 3 as its messages"),
     (LOG + "2023-11-16 18:15:51,-4,1\n", "line 4 has '-4' as its input length"),
     (LOG + "2023-11-16 18:15:51,1.374,1\n", "line 4 .* thousands or decimals"),
+    (TIMED + TIMED.replace("time_s", "other") + TIMED, "line 2 has no time"),
     (LOG + "15:46.7,1,1\n", "line 4 .* lacks a date"),
     ('prompt,reply\n"two\nlines",a\nc,d\nwell, then,e\n', "line 5 has 3 cells for 2 columns"),
 ]

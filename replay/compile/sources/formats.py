@@ -86,12 +86,12 @@ _LOG = _ANY | {
     "images": "num_images",
 }
 _TIMED = {"time", "input_tokens", "output_tokens"}
-_BAILIAN = _LOG | {"session": "chat_id", "parent": "parent_chat_id"}
+_BAILIAN = _LOG | {"chat": "chat_id", "parent": "parent_chat_id"}
 _ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"}
 _PROMPTS = _TEXT | {"prompt": "prompt question query text text_input input inputs problem human", "time": _TIME}
 
 FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
-    Format("bailian", read_log, _TIMED | {"blocks", "session"}, _BAILIAN, time_unit="s", block_tokens=16),
+    Format("bailian", read_log, _TIMED | {"blocks", "chat"}, _BAILIAN, time_unit="s", block_tokens=16),
     Format("mooncake", read_log, _TIMED | {"blocks"}, _LOG | {"blocks": "hash_ids"}, time_unit="ms", block_tokens=512),
     Format("azure", read_log, _TIMED, _LOG | {"input_tokens": "ContextTokens", "output_tokens": "GeneratedTokens"}),
     Format(

@@ -13,7 +13,7 @@ from replay.errors import InputError
 def read_log(row: Row, reading: Reading) -> Conversation:
     tokens = count(row.get("input_tokens"), "input length")
     if "output_tokens" not in row and not reading.traffic.output_tokens:
-        raise InputError("has no output length. Pass --column output_tokens=NAME, or --output-tokens DIST.")
+        raise BadRow("has no output length (--column output_tokens=NAME or --output-tokens DIST supplies one)")
     output_tokens = count(row.get("output_tokens", 1), "output length")
     if not (tokens and output_tokens):
         raise Skip("failed requests, with 0 input or output tokens")
@@ -21,7 +21,7 @@ def read_log(row: Row, reading: Reading) -> Conversation:
         reading.tally.remarks["Requests with images, whose prompts became text of the same length: {}."] += 1
     passages = _passages(tokens, nested(row.get("blocks"), "block ids"), reading.block_tokens)
     turn = Turn(stop=1, output_tokens=output_tokens if "output_tokens" in row else 0)
-    name = label(row["session"]) if "session" in row else None
+    name = label(row.get("chat", row.get("session")))
     parent = label(row["parent"]) if "parent" in row else name
     return Conversation([Part("user", passages=passages)], [turn], name=name, parent=parent)
 

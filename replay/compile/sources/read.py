@@ -84,14 +84,15 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
             tally.remarks["Its timestamps are not used as arrivals; --column time=timestamp would do so."] = 1
         return binding, unit
 
+    timed = False
     for number, value in rows.numbered:
         try:
             record = _record(value)
             binding, unit = bind(tuple(record))
             row = _by_role(record, binding)
             conversation = found.read(row, reading)
-            if "time" in row:
-                conversation.time_ns = time_ns(row["time"], unit, traffic.date_order)
+            if timed := timed or "time" in row:
+                conversation.time_ns = time_ns(row.get("time"), unit, traffic.date_order)
             for role in ("model", "tag"):
                 for turn in conversation.turns if role in row else ():
                     setattr(turn, role, label(row[role]))
