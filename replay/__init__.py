@@ -1,3 +1,26 @@
-"""Compile an LLM workload into one exact trace, replay it on any OpenAI-compatible server, diff the results."""
+"""Compile an LLM workload into one exact trace, replay it on any OpenAI-compatible server, diff the results.
 
-__version__ = "0.1.0"
+The names in `__all__` are the public API. Every module below this one is private.
+"""
+
+from typing import TYPE_CHECKING
+
+from replay.errors import InputError, ReplayError
+from replay.version import __version__ as __version__
+
+__all__ = ["InputError", "ReplayError", "compile_trace", "diff", "load", "run_trace", "summarize"]
+
+if TYPE_CHECKING:
+    from replay.api import compile_trace, diff, load, run_trace, summarize
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads pyarrow on first use, not for `replay --help` or a worker."""
+        if name not in __all__:
+            raise AttributeError(f"module 'replay' has no attribute {name!r}")
+        from replay import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,13 +1,16 @@
 """What tests in every folder share."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import replay
 from replay.trace.schema import TRACE_SCHEMA
 from replay.trace.write import write_file
 
@@ -58,3 +61,22 @@ def write_trace(path, n=None, **columns):
     data = {name: value if isinstance(value, list) else [value] * n for name, value in given.items()}
     write_file(Path(path), TRACE_SCHEMA, [pa.RecordBatch.from_pydict(data, TRACE_SCHEMA)], {})
     return Path(path)
+
+
+def start_cli(*args, env=None, **options):
+    """Starts the command, for a test that does something to it on the way."""
+    command, pipe = [*COMMAND, *map(str, args)], subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment(**env or {}), **options)
+
+
+def warnings_of(result):
+    return {warning["code"]: warning["message"] for warning in replay.summarize(result)["warnings"]}
+
+
+def metadata_of(path):
+    return json.loads(pq.read_schema(path).metadata[b"replay"])
+
+
+def every(seconds, n):
+    """Even arrivals."""
+    return [round(i * seconds * 1e9) for i in range(n)]

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from replay import __version__
 from replay.cli import compile, demo, report, run, sim, study
 from replay.cli.console import say
 from replay.errors import ReplayError
+from replay.version import __version__
 
 app = typer.Typer(
     name="replay",

@@ -7,16 +7,19 @@ import contextlib
 import logging
 import os
 import signal
+import site
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from replay import __version__
 from replay.errors import InputError, ReplayError
 from replay.run.crew import Crew
 from replay.run.pipe import Child, Lost, wait_for_any
+from replay.version import __version__
 
 _PINGS = 20
 _PLACE_S = 120
@@ -95,18 +98,49 @@ class _RemoteWorker:
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[int]:
     """Joins Ray, or starts it here for `local`, unless this process has already. Yields the cluster's CPUs."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    try:
-        import ray
-    except ImportError:
-        raise InputError("--ray needs Ray. Install replay with its `ray` extra: pip install '.[ray]'") from None
     with contextlib.ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(_kept_to_this_machine())
+        try:
+            import ray
+        except ImportError:
+            raise InputError("--ray needs Ray. Install replay with its `ray` extra: pip install '.[ray]'") from None
         if not ray.is_initialized():
             if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             stack.callback(ray.shutdown)
             _join(ray, address)
         yield int(ray.cluster_resources().get("CPU", 0))
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which a new Ray reports no usage, listens on loopback only, and asks no one anything.
+
+    Even with reporting off, Ray asks the clouds' metadata services where it is, unless its home has a cluster file.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would move with HOME
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or a head node reports that reporting is off
+        "RAY_BACKEND_LOG_LEVEL": "error",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what selects loopback
+    }
+
+
+@contextlib.contextmanager
+def _kept_to_this_machine() -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="replay-") as home:
+        variables = private_environment(Path(home))
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                os.environ.pop(name, None)
+            os.environ.update(before)
 
 
 def _join(ray: Any, address: str) -> None:

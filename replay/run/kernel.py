@@ -101,13 +101,16 @@ class KernelTransport:
         del self._spare[connection]
         connection.call, self._carrying[call] = call, connection
 
-    def poll(self, until_ns: int) -> None:
+    def poll(self, send_ns: int, wake_ns: int) -> bool:
         ready = self._ready
         if not ready and not self._look():
-            return self._sleep(min(until_ns - self._looked_ns - _SPIN_NS, LONGEST_SLEEP_NS))
-        until_ns -= _ONE_READ_NS
+            if (sleep_ns := min(send_ns - _SPIN_NS, wake_ns) - self._looked_ns) > 0:
+                self._sleep(min(sleep_ns, LONGEST_SLEEP_NS))
+            return sleep_ns <= 0
+        until_ns = send_ns - _ONE_READ_NS
         while ready and not self.ended and monotonic_ns() < until_ns:
             self._serve(ready.pop())
+        return False
 
     def catch_up(self) -> None:
         if self._ready or self._look():
@@ -136,8 +139,6 @@ class KernelTransport:
         return bool(events)
 
     def _sleep(self, duration_ns: int) -> None:
-        if duration_ns <= 0:
-            return
         if self._epoll.fileno() < _SELECT_LIMIT:  # select counts microseconds, epoll only milliseconds
             select.select([self._epoll], [], [], duration_ns / 1e9)
         else:

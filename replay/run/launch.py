@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from replay import __version__
 from replay.run.feed import slots_of
 from replay.run.messages import Plan
 from replay.run.preflight import Server, check_context, identify_server
@@ -19,6 +18,7 @@ from replay.run.route import route_of
 from replay.run.settings import Settings, as_ns
 from replay.run.survey import Survey, survey_trace
 from replay.trace.read import TraceFile
+from replay.version import __version__
 from replay.wire.body import BodyOptions
 from replay.wire.target import split_secrets
 

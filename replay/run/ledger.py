@@ -11,6 +11,7 @@ from replay.trace.journal import Kind, Record, frame
 class Ledger:
     def __init__(self, plan: Plan) -> None:
         self.changed: deque[Call] = deque()  # calls that have started or ended since they were last written down
+        self.spun_ns = 0  # CPU time spent only on being awake for a send, which a busier shard would use for work
         self._scrub, self._save_text = plan.route.target.scrub, plan.save_text
         self._frames: list[bytes] = []
         self._timings: list[Timing] = []
@@ -38,8 +39,8 @@ class Ledger:
 
     def update(self, streaming_tokens: int) -> Update:
         """The news since the last update."""
-        now_ns, cpu_ns = monotonic_ns(), thread_time_ns()
-        share = (cpu_ns - self._second[1]) / max(1, now_ns - self._second[0])
+        now_ns, cpu_ns = monotonic_ns(), thread_time_ns() - self.spun_ns
+        share = max(0, cpu_ns - self._second[1]) / max(1, now_ns - self._second[0])
         if now_ns - self._second[0] >= 1_000_000_000:
             self._busiest, self._second = max(self._busiest, share), (now_ns, cpu_ns)
         frames, timings = b"".join(self._frames), self._timings

@@ -71,7 +71,7 @@ class AiohttpTransport:
         self._urls = {p: yarl.URL(route.target.origin + route.target.path(p), encoded=True) for p in PATHS.values()}
         self._tasks: dict[Call, asyncio.Task[None]] = {}
         self._looks_ns = deque([monotonic_ns()] * 3, maxlen=3)
-        self._polling = False
+        self._polling = self._has_read = False
         self._loop = uvloop.new_event_loop()
         self._loop.run_until_complete(self._open())
 
@@ -97,19 +97,20 @@ class AiohttpTransport:
     def send(self, call: Call) -> None:
         self._tasks[call] = self._loop.create_task(self._exchange(call))
 
-    def poll(self, until_ns: int) -> None:
+    def poll(self, send_ns: int, wake_ns: int) -> bool:
         now_ns = monotonic_ns()
         self._looks_ns.append(now_ns)
         # libuv's timers count whole milliseconds, so the last of a wait is spent awake.
-        sleeps = until_ns - now_ns > 2 * LONGEST_SLEEP_NS
+        sleeps = min(send_ns - 2 * LONGEST_SLEEP_NS, wake_ns) > now_ns
         timer = self._loop.call_later(LONGEST_SLEEP_NS / 1e9 if sleeps else 0, self._return)
-        self._polling = True
+        self._polling, self._has_read = True, False
         self._loop.run_forever()
         timer.cancel()
+        return not (sleeps or self._has_read)
 
     def catch_up(self) -> None:
         for _ in self._looks_ns.copy():
-            self.poll(0)
+            self.poll(0, 0)
 
     def abort(self, call: Call) -> None:
         if task := self._tasks.pop(call, None):
@@ -168,6 +169,7 @@ class AiohttpTransport:
             chunk, now_ns = await content.readany(), monotonic_ns()
             if not chunk:
                 return call.finish(now_ns)
+            self._has_read = True
             call.receive(chunk, now_ns)
             # Bytes that one turn of the loop finds reach this task in the next.
             call.doubt(now_ns - max(self._looks_ns[0], call.sent_ns))

@@ -79,11 +79,11 @@ class _Shard:
         while self._wants_rows(0) and not self._stop:
             if not self._feed(0):
                 self._report()
-                transport.poll(monotonic_ns() + _MS)
+                transport.poll(NEVER, NEVER)
         give_up_ns, start_ns = None, None
         while start_ns is None and not self._stop:
             more = transport.prepare(self._schedule.upcoming(transport.lead_ns))
-            transport.poll(monotonic_ns() + (_MS // 10 if more else _MS))
+            transport.poll(NEVER, 0 if more else NEVER)
             if not more:
                 give_up_ns = give_up_ns or monotonic_ns() + _CONNECT_NS
                 self._report()
@@ -102,11 +102,15 @@ class _Shard:
         ]
         chores_ns, send_ns = now_ns, self._next_send_ns()
         while True:
-            transport.poll(min(send_ns, max(chores_ns, monotonic_ns() + _MS // 10)))
+            before_ns = monotonic_ns()
+            spun = transport.poll(send_ns, chores_ns)
+            now_ns = monotonic_ns()
+            if spun:
+                self._ledger.spun_ns += now_ns - before_ns
             if transport.ended:
                 self._collect()
                 send_ns = self._next_send_ns()
-            if (now_ns := monotonic_ns()) >= send_ns:
+            if now_ns >= send_ns:
                 send_ns = self._send_due()
             if now_ns >= chores_ns:
                 if not self._in_flight and (self._stop or not self._has_rows()):

@@ -12,7 +12,7 @@ from replay.trace.read import TraceFile
 
 Integers = npt.NDArray[np.int64]
 
-_CHECKED_BYTES = 64 << 20  # a larger trace would hold up the launch, so its pages are checked as they are reached
+_CHECKED_BYTES = 64 << 20  # a larger trace would hold up the launch, so its values are checked as they are reached
 _TYPICAL_TOKEN_NS = 10_000_000
 _LONGEST_RUN_NS = 10**18
 
@@ -48,6 +48,7 @@ def survey_trace(trace: TraceFile, load: Load) -> Survey:
     rows = trace.num_rows
     if not rows:
         raise InputError(f"{trace.path} has no rows, so there is nothing to send. Loosen the filter that made it.")
+    trace.verify()
     models: set[str | None] = set()
     for batch in trace.batches(None if trace.unpacked_bytes() < _CHECKED_BYTES else ["model"]):
         models.update(batch["model"].unique().to_pylist())

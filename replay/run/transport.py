@@ -44,8 +44,11 @@ class Transport(Protocol):
     def send(self, call: Call) -> None:
         """Sends it, once, as soon as it has a connection."""
 
-    def poll(self, until_ns: int) -> None:
-        """Passes what has arrived to its calls. Returns by `until_ns`, and may return at any time before."""
+    def poll(self, send_ns: int, wake_ns: int) -> bool:
+        """Passes what has arrived to its calls. Returns by `send_ns` sharp, and sleeps no longer than to `wake_ns`.
+
+        True if it only spun: nothing had arrived, and there was no time to sleep.
+        """
 
     def catch_up(self) -> None:
         """Passes on all that has arrived, however long that takes."""

@@ -17,6 +17,7 @@ from replay.trace.conform import KNOWN_FIELDS, Unusable, conform, source_of
 from replay.trace.hashes import Hashes
 from replay.trace.journal import journal_path
 from replay.trace.schema import FORMAT_VERSION, KNOWN_FEATURES, METADATA_KEY, OUTCOME_SCHEMA, TRACE_SCHEMA
+from replay.trace.seal import Seal
 
 _ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
 
@@ -33,6 +34,7 @@ class TraceFile:
             )
             self._stored = self._parquet.schema_arrow
             self._footer = self._parquet.metadata
+            self._seal = Seal(self._file, self._footer)
             self.metadata: dict[str, Any] = json.loads((self._footer.metadata or {}).get(METADATA_KEY.encode(), "{}"))
             self._check_version()
             self._present = set(self._stored.names)
@@ -57,6 +59,8 @@ class TraceFile:
         return list(dict.fromkeys([*TRACE_SCHEMA.names, *stored]))
 
     def schema(self, columns: Sequence[str] | None = None) -> pa.Schema:
+        if unknown := [name for name in columns or () if name not in KNOWN_FIELDS and name not in self._present]:
+            raise InputError(f"{self.path} has no column {unknown[0]}. It has {', '.join(self.columns)}.")
         return pa.schema([KNOWN_FIELDS.get(name) or self._stored.field(name) for name in columns or self.columns])
 
     def batches(
@@ -66,6 +70,7 @@ class TraceFile:
         schema = self.schema(columns)
         stored = self._sources(schema.names)
         with self._refusing():
+            self._seal.check(stored)
             seen = 0
             for index in range(self._footer.num_row_groups):
                 rows = self._footer.row_group(index).num_rows
@@ -96,6 +101,11 @@ class TraceFile:
         for batch in self.batches([*keys, "request_hash"] if hashed else TRACE_SCHEMA.names):
             hashes.add(batch)
         return hashes.as_dict()
+
+    def verify(self) -> None:
+        """Finds any damage to a file that replay wrote, far quicker than reading it would."""
+        with self._refusing():
+            self._seal.check(self.columns)
 
     def unpacked_bytes(self) -> int:
         stored = self._sources(TRACE_SCHEMA.names)

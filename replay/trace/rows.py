@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Message(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+class Message(msgspec.Struct, gc=False, omit_defaults=True):
     role: str
     content: str | None = None
     extra: str | None = None  # JSON of the other fields; it overrides `content`

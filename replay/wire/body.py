@@ -1,14 +1,32 @@
 """The body of a request: a function of its row and the run's options, and of nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from replay.trace.rows import Message, Request
 from replay.wire.engines import ENGINES, Engine
 
 PATHS = {"chat": "/chat/completions", "completions": "/completions"}
+
+
+class Message(Protocol):
+    role: str
+    content: str | None
+    extra: str | None
+
+
+class Request(Protocol):
+    """The columns of a trace's row that are sent."""
+
+    output_tokens: int
+    model: str | None
+    endpoint: str | None
+    extra: str | None
+
+    @property
+    def messages(self) -> Sequence[Message]: ...
 
 
 @dataclass(frozen=True)

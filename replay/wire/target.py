@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote, unquote, urlsplit
 
-from replay import __version__
 from replay.errors import InputError
+from replay.version import __version__
 
 HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(r"auth|key|token(?!s|iz)|secret|passw|cookie|credential|signature|^sig$|^code$", re.I)
@@ -42,7 +42,7 @@ class Target:
             raise bad from None
         if parts.scheme not in ("http", "https") or not re.fullmatch(r"[\w.:%-]+", host):
             raise bad
-        if "@" in parts.path + parts.fragment and ":" in parts.netloc and "@" not in parts.netloc and not port:
+        if re.search("[^/]@", parts.path):  # the rest of a password with a slash in it
             raise bad
         hidden = [*secrets, api_key or "", parts.password or "", unquote(parts.password or "")]
         sent = {

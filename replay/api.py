@@ -1,0 +1,139 @@
+"""The functions that `replay` exports. Their names and arguments stay; every other module is private."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from replay.analyze import diff as diffing
+from replay.analyze import summary
+from replay.compile import trace as compiling
+from replay.run import driver
+from replay.run.hub import Watcher
+from replay.run.settings import DEFAULT_TIMEOUT_S, Load, Settings
+from replay.trace.read import TraceFile
+from replay.trace.schema import METADATA_KEY
+
+PathLike = str | os.PathLike[str]
+
+_log = logging.getLogger("replay")
+
+
+def compile_trace(recipe: PathLike | Mapping[str, Any], output: PathLike, *, force: bool = False) -> Path:
+    """Writes the trace of a recipe, a TOML file or a mapping of the same shape, and returns its path."""
+    compiled = compiling.compile_trace(recipe, output, force=force)
+    for note in compiled.notes:
+        _log.warning(note)
+    return compiled.path
+
+
+def load(path: PathLike, columns: Sequence[str] | None = None) -> pa.Table:
+    """A trace or a result, checked for damage. Its metadata is JSON under `table.schema.metadata[b"replay"]`."""
+    file = TraceFile(Path(path))
+    return file.read(columns).replace_schema_metadata({METADATA_KEY: json.dumps(file.metadata)})
+
+
+def run_trace(
+    trace: PathLike | pa.Table,
+    output: PathLike,
+    *,
+    url: str | None = None,
+    rate: float | None = None,
+    speed: float | None = None,
+    max_in_flight: int | None = None,
+    concurrency: int | None = None,
+    duration_s: float | None = None,
+    model: str | None = None,
+    endpoint: str | None = None,
+    engine: str | None = None,
+    force_length: bool = True,
+    extra_body: Mapping[str, Any] | None = None,
+    headers: Mapping[str, str] | None = None,
+    fresh_cache: bool = False,
+    salt: str | None = None,
+    warmup: int = 0,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    wait_s: float = 0,
+    check: bool = True,
+    save_text: bool = False,
+    server_metrics: bool = False,
+    transport: str = "auto",
+    ca_cert: str | None = None,
+    insecure: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    force: bool = False,
+) -> pa.Table:
+    """Replays a trace, writes the result to `output`, and returns it. The keywords are the flags of `replay run`.
+
+    It blocks until the run ends, and may be called from any thread or from a running event loop. Failed requests are
+    rows, not exceptions. Ctrl-C raises KeyboardInterrupt once the partial result is written.
+    """
+    settings = Settings(
+        url=url,
+        load=Load(concurrency, max_in_flight, rate, speed, duration_s),
+        model=model,
+        endpoint=endpoint,
+        engine=engine,
+        force_length=force_length,
+        extra_body=extra_body or {},
+        headers=headers or {},
+        fresh_cache=fresh_cache,
+        salt=salt,
+        warmup=warmup,
+        timeout_s=timeout_s,
+        wait_s=wait_s,
+        check=check,
+        save_text=save_text,
+        server_metrics=server_metrics,
+        transport=transport,
+        ca_cert=ca_cert,
+        insecure=insecure,
+        workers=workers,
+        ray=ray,
+    )
+    with _as_file(trace) as path:
+        stopped = driver.run(path, Path(output), settings, Watcher(notify=_log.warning), force)["stopped"]
+    if stopped and stopped["reason"] == "interrupted":
+        raise KeyboardInterrupt
+    if stopped:
+        _log.warning("The run stopped early: %s", stopped["message"])
+    return load(output)
+
+
+def summarize(result: PathLike | pa.Table, *, slo: str | None = None) -> dict[str, Any]:
+    """What `replay report --json` prints, for a result or a folder of repeats."""
+    with _as_file(result) as path:
+        return summary.summarize(path, slo=slo)
+
+
+def diff(
+    a: PathLike | pa.Table,
+    b: PathLike | pa.Table,
+    *,
+    slo: str | None = None,
+    max_regression: Sequence[str] = (),
+    allow_different: bool = False,
+) -> dict[str, Any]:
+    """What `replay diff --json` prints. Each side is a result or a folder of repeats."""
+    with _as_file(a) as path_a, _as_file(b) as path_b:
+        return diffing.diff(path_a, path_b, slo=slo, max_regression=max_regression, allow_different=allow_different)
+
+
+@contextlib.contextmanager
+def _as_file(source: PathLike | pa.Table) -> Iterator[Path]:
+    """A table goes through a file, and so through the same checks as any other."""
+    if not isinstance(source, pa.Table):
+        yield Path(source)
+        return
+    with tempfile.TemporaryDirectory(prefix="replay-") as folder:
+        path = Path(folder, "table.parquet")
+        pq.write_table(source, path)
+        yield path

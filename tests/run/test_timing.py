@@ -1,0 +1,127 @@
+"""Whose delay a figure holds. How small the errors are is for tools/bench_accuracy.py to say."""
+
+import gc
+import os
+import signal
+import ssl
+import struct
+import time
+
+import pytest
+import trustme
+
+import replay
+from replay.run.stamps import Stamps
+from tests.mock import DONE, delta
+from tests.support import cli, every, metadata_of, start_cli, warnings_of
+from tests.witness import witness
+
+MS = 1_000_000
+
+
+def stall(process, seconds):
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    process.send_signal(signal.SIGCONT)
+
+
+def wait_for_records(result):
+    journal, deadline = result.with_name(f"{result.name}.journal"), time.monotonic() + 60
+    while not journal.exists() or b"interrupted" not in journal.read_bytes():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_stalled_client_is_named_and_its_stamps_stay_within_their_stated_error(trace_of, tmp_path, transport):
+    trace, result = trace_of(arrival_ns=every(0.02, 100), output_tokens=20), tmp_path / "r.parquet"
+    with witness(tmp_path) as (url, log):
+        process = start_cli("run", trace, "--url", url, "-o", result, "--transport", transport)
+        wait_for_records(result)
+        time.sleep(0.3)
+        stall(process, 0.2)
+        process.communicate(timeout=60)
+    warnings = warnings_of(result)
+    assert "--workers" in warnings["client_lag"]
+    assert "burst_delivery" not in warnings
+    origin_ns, rows = metadata_of(result)["started_unix_ns"], replay.load(result).to_pylist()
+    late_ns = [origin_ns + row["first_token_ns"] - log[row["request_id"]]["first_ns"] for row in rows]
+    assert max(late_ns) > 50 * MS
+    # The witness reads its clock before it writes, and on a busy machine may be paused in between.
+    assert sum(late > row["stamp_error_ns"] + 2 * MS for late, row in zip(late_ns, rows, strict=True)) <= 1
+
+
+def test_a_calm_client_is_not_accused(trace_of, tmp_path, transport):
+    trace, result = trace_of(arrival_ns=every(0.05, 20), output_tokens=5), tmp_path / "r.parquet"
+    with witness(tmp_path, ttft_ms=1000, gap_ms=100) as (url, _):
+        cli("run", trace, "--url", url, "-o", result, "--transport", transport)
+    assert not {"client_lag", "burst_delivery"} & set(warnings_of(result))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_the_kernel_stamps_a_token_that_arrives_while_the_client_is_stopped(serve, trace_of, tmp_path, scheme):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    server = serve(lambda x: x.play(0.3, delta(content="a"), 1.5, DONE), tls=context if scheme == "https" else None)
+    result = tmp_path / "r.parquet"
+    process = start_cli("run", trace_of(1), "--url", server.url, "-o", result, "--transport", "kernel", "--insecure")
+    server.wait_for(1)
+    time.sleep(0.1)
+    stall(process, 1.0)
+    process.communicate(timeout=60)
+    [row] = replay.load(result).to_pylist()
+    assert 300 * MS <= row["first_token_ns"] - row["sent_ns"] < 700 * MS
+    assert row["stamp_error_ns"] == metadata_of(result)["client"]["unstamped_reads"] == 0
+
+
+def test_a_stall_longer_than_the_timeout_is_not_blamed_on_the_server(serve, trace_of, tmp_path, transport):
+    server, result = serve(lambda x: x.stream(gap=0.05)), tmp_path / "r.parquet"
+    flags = ["--timeout", 0.5, "--transport", transport]
+    process = start_cli("run", trace_of(3, output_tokens=40), "--url", server.url, "-o", result, *flags)
+    server.wait_for(3)
+    stall(process, 1.0)
+    process.communicate(timeout=60)
+    assert replay.load(result)["status"].to_pylist() == ["ok"] * 3
+
+
+@pytest.mark.parametrize("step_ns", [3600 * 10**9, -3600 * 10**9, 50 * MS, -50 * MS])
+@pytest.mark.parametrize("noticed_first", [True, False])
+def test_a_step_of_the_wall_clock_moves_no_stamp(step_ns, noticed_first):
+    offset_ns = 10**18
+    stamps = Stamps(lambda: time.monotonic_ns() + offset_ns)
+
+    def packet(at_ns):
+        return [(0, 0, struct.pack("@ll", *divmod(at_ns + offset_ns, 10**9)))]
+
+    now_ns = time.monotonic_ns()
+    before = packet(now_ns - 2 * MS)
+    offset_ns += step_ns
+    if noticed_first:
+        stamps.watch_for_step()
+    for ancillary, at_ns in ((packet(now_ns - MS), now_ns - MS), (before, now_ns - 2 * MS)):
+        assert stamps.arrival_ns(ancillary, now_ns - 3 * MS, now_ns) == pytest.approx(at_ns, abs=20_000)
+    assert stamps.missing == 0
+
+
+def test_a_read_without_a_stamp_is_counted():
+    stamps = Stamps()
+    assert (stamps.arrival_ns([], 1, 2), stamps.missing) == (0, 1)
+
+
+def test_a_run_in_this_process_leaves_no_garbage_and_no_open_file(trace_of, run, tmp_path):
+    """The kernel transport turns the collector off, so a cycle would be a leak."""
+    with witness(tmp_path, 1, 1) as (url, _):
+        run(trace_of(5), url)
+        gc.collect()
+        files = len(os.listdir("/proc/self/fd"))
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            run(trace_of(300), url, concurrency=8)
+            gc.collect()
+            kinds = [type(each).__name__ for each in gc.garbage]
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+    assert gc.isenabled()
+    assert kinds.count("Connection") == 0 and kinds.count("Call") < 50
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) <= files

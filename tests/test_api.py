@@ -1,0 +1,55 @@
+import asyncio
+import subprocess
+import sys
+
+import pyarrow.compute as pc
+import pytest
+
+import replay
+from replay.sim.child import simulated_server
+from tests.support import cli
+
+RECIPE = {"tokenizer": "words", "n": 12, "traffic": [{"input_tokens": 20, "output_tokens": "uniform:2,6"}]}
+
+
+@pytest.fixture(scope="module")
+def url():
+    with simulated_server() as url:
+        yield url
+
+
+def test_the_whole_job_goes_through_tables(url, tmp_path):
+    trace = replay.load(replay.compile_trace(RECIPE, tmp_path / "t.parquet"))
+    half = trace.filter(pc.field("request_id") >= 6)
+    a, b = (replay.run_trace(half, tmp_path / name, url=url, fresh_cache=True) for name in "ab")
+    assert a["request_id"].to_pylist() == list(range(6, 12))
+    assert a["server_output_tokens"].to_pylist() == half["output_tokens"].to_pylist()
+    assert replay.summarize(a) | {"path": ""} == replay.summarize(tmp_path / "a") | {"path": ""}
+    assert replay.diff(a, b)["same_requests"]
+    with pytest.raises(replay.InputError):
+        replay.diff(a, b.slice(1))
+
+
+def test_run_trace_works_in_a_running_event_loop_and_in_a_thread(url, trace_of, tmp_path, transport):
+    async def main():
+        direct = replay.run_trace(trace_of(3), tmp_path / "a", url=url, transport=transport, warmup=1)
+        return direct, await asyncio.to_thread(replay.run_trace, trace_of(3), tmp_path / "b", url=url)
+
+    assert [table["status"].to_pylist() for table in asyncio.run(main())] == [["ok"] * 3] * 2
+
+
+def test_a_script_without_a_main_guard_can_use_workers(url, trace_of, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"import replay\nprint(len(replay.run_trace({str(trace_of(4))!r}, 'r', url={url!r}, workers=2)))")
+    assert subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path).stdout == "4\n"
+
+
+def imported_by(*args):
+    lines = cli(*args, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines if line.startswith("import time:")}
+
+
+def test_help_and_run_load_no_heavy_library(url, trace_of, tmp_path):
+    heavy = {"transformers", "tokenizers", "datasets", "scipy", "ray", "plotly", "aiohttp"}
+    assert not imported_by("--help") & (heavy | {"pyarrow", "numpy"})
+    assert imported_by("run", trace_of(1), "--url", url, "-o", tmp_path / "r") & (heavy | {"pyarrow"}) == {"pyarrow"}

@@ -1,0 +1,48 @@
+"""Files as format 1 was released. They must open, whole, for ever: add to them, and never make them again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import replay
+from replay.trace.read import TraceFile
+from replay.trace.result import recover
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+HASHES = {"requests_hash": "12fe95dd8db0a2a6910a39e45fd3d3e4", "schedule_hash": "2ad1ea5a705fbbed333b4d7056217ccb"}
+
+
+@pytest.mark.parametrize("name", ["trace.parquet", "result.parquet"])
+def test_the_hashes_of_released_files_stay(name):
+    assert TraceFile(FORMAT_1 / name).hashes() == HASHES
+
+
+def test_a_released_trace_replays(serve, run):
+    server = serve(models=[{"id": "m"}, {"id": "lora", "parent": "m"}])
+    rows = run(FORMAT_1 / "trace.parquet", server)
+    assert server.ids == [0, 1, 2, 3]
+    assert [row["request_hash"] for row in rows] == replay.load(FORMAT_1 / "result.parquet")["request_hash"].to_pylist()
+
+
+def test_a_released_result_reports():
+    summary = replay.summarize(FORMAT_1 / "result.parquet")
+    assert (summary["completed"], summary["failed"], summary["total_output_tokens"]) == (3, 1, 9)
+
+
+def test_a_released_journal_gives_its_result_and_cut_at_any_byte_loses_only_the_rest(tmp_path):
+    shutil.copy(FORMAT_1 / "trace.parquet", tmp_path)
+    whole, final = (FORMAT_1 / "result.parquet.journal").read_bytes(), replay.load(FORMAT_1 / "result.parquet")
+    kept = []
+    for size in range(len(whole) + 1):
+        (tmp_path / "r.journal").write_bytes(whole[:size])
+        try:
+            recover(tmp_path / "r", force=True)
+        except replay.InputError as error:
+            assert "within its header" in str(error) and not kept
+            continue
+        rows = zip(replay.load(tmp_path / "r").to_pylist(), final.to_pylist(), strict=True)
+        kept.append([row == expected for row, expected in rows if row["status"] not in ("unsent", "interrupted")])
+    assert all(map(all, kept)) and kept == sorted(kept, key=len)
+    assert {len(each) for each in kept} == {0, 1, 2, 3, 4}
+    assert replay.load(tmp_path / "r").equals(final, check_metadata=True)

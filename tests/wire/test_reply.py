@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from replay.wire.reply import Reply, message_in
+from replay.wire.sse import StreamError
+from tests.mock import DONE, delta, event, usage
+
+
+def read(*chunks):
+    reply = Reply()
+    for at_ns, chunk in enumerate(chunks):
+        reply.feed(chunk, at_ns)
+    reply.close(len(chunks))
+    return reply
+
+
+def counted(text, output, finish=None):
+    counts = {"prompt_tokens": 4 if output else 0, "completion_tokens": output}
+    return event({"choices": [{"text": text, "finish_reason": finish}], "usage": counts})
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [
+        [delta(content="a"), delta("stop", content="b"), usage(2)],
+        [delta(content="a"), counted("b", 2, "stop")],
+        [counted("a", 1), counted("b", 2), DONE],
+        [counted("a", 0), counted("b", 0), usage(2), DONE],
+        [counted("a", 0), counted("b", 2), counted("", 0, "stop")],
+    ],
+)
+def test_usage_counts_the_same_wherever_it_comes(stream):
+    reply = read(*stream)
+    assert (reply.token_counts(), list(reply.chunk_ns), reply.whole_text()) == ((4, 2, None), [0, 1], "ab")
+
+
+@pytest.mark.parametrize("count", [-1, 2**40, "3", True, None, [1]])
+def test_a_count_that_is_no_count_is_left_out(count):
+    assert read(usage(count), DONE).token_counts() == (4, None, None)
+
+
+def test_usage_of_only_zeros_is_no_usage():
+    assert read(counted("a", 0, "stop")).token_counts() == (None, None, None)
+
+
+def test_only_events_with_output_have_a_time():
+    empty = [delta(role="assistant", content=""), delta(content=None), delta(tool_calls=[]), b"data:\n\n", event({})]
+    assert list(read(*empty, delta(content=[{"type": "text", "text": "a"}]), *empty, DONE).chunk_ns) == [5]
+
+
+def test_reasoning_sent_under_both_names_counts_once():
+    assert read(delta(reasoning="a", reasoning_content="a"), delta(content="b"), DONE).whole_text() == "ab"
+
+
+def test_broken_text_is_mended_and_fails_nothing():
+    def holding(text):
+        return b'data: {"choices":[{"text":"' + text + b'","logprobs":-Infinity}]}\n\n'
+
+    reply = read(holding(rb"\ud83d"), holding(rb"\ude00"), holding(b"\xff"), holding(rb"\ud83d"), DONE)
+    assert reply.whole_text() == "😀\ufffd\ufffd"
+
+
+def test_it_says_when_output_may_be_older_than_its_stamp():
+    token = delta(content="a")
+    assert [Reply().feed(chunk, 1) for chunk in (token, delta(role="assistant") + token, usage(1) + DONE)] == [
+        False
+    ] * 3
+    assert [Reply().feed(token + more, 1) for more in (token, usage(1), b": ping\n\n", b"da")] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"error": {"message": "boom", "code": 500}},
+        {"error": "boom", "error_type": "generation"},
+        {"object": "error", "message": "boom"},
+        {"detail": "boom"},
+        {"error": "Bad Request", "message": "boom"},
+        {"error": {"message": json.dumps({"error": {"message": "boom"}})}},
+    ],
+)
+def test_an_error_event_of_any_shape_fails_the_reply_with_its_message(failure):
+    with pytest.raises(StreamError) as raised:
+        read(delta("stop", content="a"), event(failure), DONE)
+    assert message_in(raised.value.said) == "boom"
