@@ -211,7 +211,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", type=Path, help="a folder outside the project for vllm-rs and AIPerf")
     parser.add_argument("--clients", help=f"some of {','.join(CLIENTS)}; default: all that are available")
-    parser.add_argument("--rates", default="5000,30000,50000,70000,100000,130000,160000", help="output tokens/s")
+    parser.add_argument(
+        "--rates", default="5000,10000,20000,30000,40000,50000,60000,70000,85000", help="output tokens/s"
+    )
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--ladder-only", action="store_true", help="leave out the burst and the long prompts")

@@ -52,6 +52,11 @@ class Call(Job):
         self.recorded = False
         self._error_body = b""
 
+    @property
+    def heard_ns(self) -> int:
+        """When its last token came, or else when it began."""
+        return self.reply.chunk_ns[-1] if self.reply.chunk_ns else self.started_ns
+
     def receive(self, chunk: bytes, at_ns: int) -> bool:
         """Takes bytes of the response's body, and may end the call. Returns as `Reply.feed` does."""
         if self.http_status == 200:

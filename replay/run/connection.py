@@ -7,13 +7,12 @@ import ssl
 from time import monotonic_ns
 from typing import Any
 
-import httptools
-
 from replay.run.call import Call
-from replay.run.stamps import ANCILLARY_BYTES, Stamps, ask_for_stamps
+from replay.run.response import Response
+from replay.run.stamps import ANCILLARY_BYTES, NO_STAMP, Read, Stamps, ask_for_stamps
 
 _READ_BYTES = 1 << 16
-_MOST_HEAD_BYTES = 1 << 20
+_MID_STREAM = b"\n\n\r\n"  # the end of an event and of its chunk, which is never the end of a chunked response
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -28,14 +27,18 @@ class Connection:
     def __init__(self, address: Address, stamps: Stamps, tls: ssl.SSLContext | None, host: str) -> None:
         self.call: Call | None = None
         self.open = False  # connected, and through the TLS handshake
+        self.closed = False
+        self.streaming = False  # past the first token of a response
         self.served = 0  # whole responses
         self.reusable = False  # the last response ended, and did not ask to close
         self.since_ns = monotonic_ns()  # when it began to connect, or to stand idle
-        self.unwritten = memoryview(b"")
+        self.unwritten: bytes | memoryview = b""
+        self.unparsed: list[Read] = []
         self._stamps = stamps
-        self._behind_ns = 0  # when it was last empty, if a read has left bytes behind
+        self._emptied_ns = 0
+        self._left_bytes = False
         self._tls = _Tls(tls, host) if tls else None
-        self._response = _Response()
+        self._response = Response()
         self.socket = socket.socket(address[0], socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.fd = self.socket.fileno()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -62,13 +65,11 @@ class Connection:
         except BlockingIOError:
             data = b""
         self.open = self._tls.shake_hands(data)
-        self.unwritten = memoryview(bytes(self.unwritten) + self._tls.outgoing.read())
+        self.unwritten = bytes(self.unwritten) + self._tls.outgoing.read()
         self.write()
 
-    def request(self, call: Call, head: bytes) -> None:
-        data = head + call.body
-        if self._tls:
-            data = bytes(self.unwritten) + self._tls.encrypt(data)
+    def request(self, call: Call) -> None:
+        data = bytes(self.unwritten) + self._tls.encrypt(call.body) if self._tls else call.body
         self.call, self.reusable, call.body = call, False, b""
         self._response.reset()
         send = self.socket.send
@@ -77,101 +78,79 @@ class Connection:
             written = send(data)
         except BlockingIOError:
             written = 0
-        self.unwritten = memoryview(data[written:])
+        self.unwritten = memoryview(data)[written:] if written < len(data) else b""
 
     def write(self) -> None:
         try:
-            self.unwritten = self.unwritten[self.socket.send(self.unwritten) :]
+            self.unwritten = self.unwritten[self.socket.send(self.unwritten) :] or b""
         except BlockingIOError:
             pass
         except ConnectionError:
             if not self.open:
                 raise
-            self.unwritten = memoryview(b"")  # it may have refused the body part way, so its answer is read first
+            self.unwritten = b""  # it may have refused the body part way, so its answer is read first
 
-    def read(self, empty_ns: int) -> None:
-        """Passes one read to the call, which has a status afterwards if the response ended.
-
-        A read carries the stamp of its last packet only. Output that other bytes follow may have come earlier,
-        but not before `empty_ns`, when this socket was last known to be empty.
-        """
+    def read(self, empty_ns: int) -> bool:
+        """Adds one read to `unparsed`. The socket was known to be empty at `empty_ns`. True if parsing cannot wait."""
         try:
             data, ancillary, _, _ = self.socket.recvmsg(_READ_BYTES, ANCILLARY_BYTES)
         except BlockingIOError:
-            self._behind_ns = 0
-            return
+            return False
+        now_ns = monotonic_ns()
+        if self._emptied_ns > empty_ns or self._left_bytes:
+            empty_ns = self._emptied_ns
+        self._left_bytes = len(data) == _READ_BYTES
+        self._emptied_ns = empty_ns if self._left_bytes else now_ns
         if not data:
             raise Closed("the server closed the connection")
-        empty_ns = self._behind_ns or empty_ns
-        self._behind_ns = empty_ns if len(data) == _READ_BYTES else 0
         if self._tls and not (data := self._tls.decrypt(data)):
-            return
+            return False
+        self.unparsed.append((data, ancillary[0][2] if ancillary else NO_STAMP, empty_ns, now_ns))
+        return not (self.streaming and data.endswith(_MID_STREAM) and self._response.chunked)
+
+    def parse(self) -> None:
+        """Passes the reads to the call, which has a status afterwards if the response has ended."""
+        reads, self.unparsed = self.unparsed, []
         call, response = self.call, self._response
+        if not reads:
+            return
         if call is None:
             raise Closed("the server spoke unasked")
-        now_ns = monotonic_ns()
-        stamp_ns = self._stamps.arrival_ns(ancillary, empty_ns, now_ns)
-        at_ns = stamp_ns if stamp_ns > call.sent_ns else now_ns
-        try:
-            response.feed(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            response.broken = f"not HTTP/1.1: {error}"
+        stamps_ns, bodies = self._stamps.arrivals_ns(reads), response.bodies_in([read[0] for read in reads])
         if not call.http_status:
-            response.pass_head(call, len(data))
-        if pieces := response.pieces:
-            followed = call.receive(pieces[0] if len(pieces) == 1 else b"".join(pieces), at_ns)
-            pieces.clear()
-            if followed or ((at_ns != stamp_ns or response.complete) and at_ns in call.reply.chunk_ns[-1:]):
-                call.doubt(at_ns - max(empty_ns, call.sent_ns))
+            call.answered(response.status, response.location)
+        middle = len(reads) - response.complete
+        merged = (
+            call.reply.feed_plain(bodies[:middle], stamps_ns[:middle]) if self.streaming and all(stamps_ns) else None
+        )
+        for index in merged or ():
+            call.doubt(stamps_ns[index] - reads[index][2])
+        for index in range(0 if merged is None else middle, len(reads)):
+            self._pass_body(call, bodies[index], stamps_ns[index], reads[index], index + 1 == len(reads))
+        self.streaming = bool(call.reply.chunk_ns) and not response.complete
         if response.complete:
-            call.finish(at_ns)
             self.served += 1
             self.reusable = response.keep_alive and not (self.unwritten or response.broken)
         elif response.broken:
             raise Closed(response.broken)
 
+    def _pass_body(self, call: Call, body: bytes, stamp_ns: int, read: Read, is_latest: bool) -> None:
+        """A read carries the stamp of its last packet only. Output that other bytes follow in it may have come
+        earlier, but not before the socket was last empty."""
+        _, _, empty_ns, read_ns = read
+        at_ns, ends = stamp_ns if stamp_ns > call.sent_ns else read_ns, is_latest and self._response.complete
+        if body and not call.status:
+            followed = call.receive(body, at_ns)
+            if followed or ((ends or at_ns != stamp_ns) and call.heard_ns == at_ns):
+                call.doubt(at_ns - max(empty_ns, call.sent_ns))
+        if ends:
+            call.finish(at_ns)
+
     def close(self) -> None:
         self.socket.close()
         self._response.close()
-        self.open, self.call = False, None
-
-
-class _Response:
-    """httptools' callbacks, for one response after another."""
-
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-        self.on_body = self.pieces.append
-        self.reset()
-        self._parser = httptools.HttpResponseParser(self)
-        self.feed = self._parser.feed_data
-
-    def reset(self) -> None:
-        self.complete = self.keep_alive = False
-        self.broken: str | None = None
-        self._location: str | None = None
-        self._status = self._head_bytes = 0
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if len(name) == 8 and name.lower() == b"location":
-            self._location = value.decode("latin-1")
-
-    def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
-            self._status, self.keep_alive = status, self._parser.should_keep_alive()
-
-    def on_message_complete(self) -> None:
-        self.complete = bool(self._status)
-
-    def pass_head(self, call: Call, bytes_read: int) -> None:
-        self._head_bytes += bytes_read
-        if self._status:
-            call.answered(self._status, self._location)
-        elif self._head_bytes > _MOST_HEAD_BYTES:
-            self.broken = f"its headers are over {_MOST_HEAD_BYTES >> 20} MiB"
-
-    def close(self) -> None:
-        del self._parser, self.feed  # they point back here, and the garbage collector is off
+        self.open = self.streaming = False
+        self.closed, self.call, self.unparsed = True, None, []
 
 
 class _Tls:

@@ -1,8 +1,10 @@
 """The Linux transport: its own sockets in one epoll, and arrival times from the kernel."""
 
 import contextlib
+import fcntl
 import gc
-import select
+import os
+import resource
 import socket
 from collections import deque
 from time import monotonic_ns
@@ -11,6 +13,7 @@ from replay.errors import ReplayError
 from replay.run.call import Call
 from replay.run.connection import Address, Connection
 from replay.run.messages import Route
+from replay.run.readiness import Watch, sleep_until_ready
 from replay.run.stamps import Stamps, ask_for_stamps
 from replay.run.transport import (
     LONGEST_SLEEP_NS,
@@ -24,9 +27,9 @@ from replay.wire.body import PATHS
 
 _SPIN_NS = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
 _ONE_READ_NS = 15_000  # no read begins this close to a send
+_PARSE_AFTER_NS = 200_000_000  # a stream's tokens parse several times faster together than one by one
 _LEAD_NS = 50_000_000
 _NEXT_ADDRESS_NS = 300_000_000
-_SELECT_LIMIT = 1024
 
 
 class KernelTransport:
@@ -40,10 +43,10 @@ class KernelTransport:
         self._tls = tls_context(route) if target.tls else None
         self._heads = {path: _head(route, path) for path in PATHS.values()}
         self._stamps = Stamps()
-        self._epoll = select.epoll()
-        self._connections: dict[int, Connection] = {}
-        self._ready: list[Connection] = []  # what the last look at the sockets found, and is still to be read
-        self._looked_ns = self._empty_ns = monotonic_ns()
+        # Streams past their first token are watched apart, so that however many there are, they delay no other read.
+        self._urgent, self._streams = Watch(), Watch()
+        self._ready: deque[tuple[Connection, int]] = deque()  # what the last look found, and is still to be read
+        self._to_parse: deque[tuple[int, Connection]] = deque()
         self._carrying: dict[Call, Connection] = {}
         self._writing: set[Connection] = set()
         # Dictionaries as sets in order of age.
@@ -56,12 +59,17 @@ class KernelTransport:
         # The kernel turns stamping on a moment after the first socket asks for it, and off again with the last.
         self._stamping = socket.socket()
         ask_for_stamps(self._stamping)
+        _grow_file_table(self._stamping.fileno())
         self._collecting = gc.isenabled()
         gc.disable()  # nothing here makes cycles, and a collection would hold up a send
 
     @property
     def unstamped_reads(self) -> int:
         return self._stamps.missing
+
+    def encode(self, call: Call) -> None:
+        rest = f"{call.header_id}\r\nContent-Length: {len(call.body)}\r\n\r\n".encode()
+        call.body = self._heads[call.route] + rest + call.body
 
     def prepare(self, upcoming: int) -> bool:
         now_ns = monotonic_ns()
@@ -81,6 +89,9 @@ class KernelTransport:
                     return True
         if len(self._idle) + len(self._spare) < upcoming and now_ns >= self._no_spares_until_ns:
             self._connect(self._addresses, None)
+            return True
+        if self._to_parse and self._to_parse[0][0] < now_ns:
+            self._parse(self._to_parse.popleft()[1])
             return True
         return False
 
@@ -102,49 +113,44 @@ class KernelTransport:
         connection.call, self._carrying[call] = call, connection
 
     def poll(self, send_ns: int, wake_ns: int) -> bool:
-        ready = self._ready
-        if not ready and not self._look():
-            if (sleep_ns := min(send_ns - _SPIN_NS, wake_ns) - self._looked_ns) > 0:
-                self._sleep(min(sleep_ns, LONGEST_SLEEP_NS))
+        ready, now_ns = self._ready, monotonic_ns()
+        if not ready and not self._look(now_ns):
+            if (sleep_ns := min(send_ns - _SPIN_NS, wake_ns) - now_ns) > 0:
+                sleep_until_ready(self._urgent, self._streams, min(sleep_ns, LONGEST_SLEEP_NS))
             return sleep_ns <= 0
         until_ns = send_ns - _ONE_READ_NS
         while ready and not self.ended and monotonic_ns() < until_ns:
-            self._serve(ready.pop())
+            self._serve(*ready.popleft())
         return False
 
     def catch_up(self) -> None:
-        if self._ready or self._look():
-            while self._ready:
-                self._serve(self._ready.pop())
+        # Bounded, for a server that sends faster than this reads.
+        reads_left = 2 * (len(self._urgent.connections) + len(self._streams.connections))
+        while reads_left > 0 and (self._ready or self._look(monotonic_ns())):
+            self._serve(*self._ready.popleft())
+            reads_left -= 1
+        while self._to_parse:
+            self._parse(self._to_parse.popleft()[1])
 
     def abort(self, call: Call) -> None:
         self._close(self._carrying.pop(call))
         self.ended.append(call)
 
     def close(self) -> None:
-        for connection in list(self._connections.values()):
-            self._close(connection)
+        for watch in (self._urgent, self._streams):
+            for connection in list(watch.connections.values()):
+                self._close(connection)
+            watch.epoll.close()
         self._stamping.close()
-        self._epoll.close()
         if self._collecting:
             gc.enable()
 
-    def _look(self) -> bool:
-        # A socket that this look finds was empty at the last one, or has been read since.
-        self._empty_ns, self._looked_ns = self._looked_ns, monotonic_ns()
-        events = self._epoll.poll(0, len(self._connections) + 1)
-        if events:
-            self._stamps.watch_for_step()
-            self._ready += [self._connections[fd] for fd, _ in reversed(events)]
-        return bool(events)
+    def _look(self, now_ns: int) -> bool:
+        self._ready += self._urgent.look(now_ns)
+        self._ready += self._streams.look(now_ns)
+        return bool(self._ready)
 
-    def _sleep(self, duration_ns: int) -> None:
-        if self._epoll.fileno() < _SELECT_LIMIT:  # select counts microseconds, epoll only milliseconds
-            select.select([self._epoll], [], [], duration_ns / 1e9)
-        else:
-            self._epoll.poll(duration_ns // 1_000_000 / 1000, 1)
-
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: Connection, empty_ns: int = 0) -> None:
         """Does what its socket is ready for."""
         try:
             if not connection.open:
@@ -154,26 +160,41 @@ class KernelTransport:
             if connection.unwritten:
                 connection.write()
                 self._watch_writes(connection)
-            connection.read(self._empty_ns)
+            urgent = connection.read(empty_ns)
         except OSError as error:
-            return self._lose(connection, error)
+            return self._parse(connection, error)
+        if urgent:
+            self._parse(connection)
+        elif len(connection.unparsed) == 1:
+            self._to_parse.append((monotonic_ns() + _PARSE_AFTER_NS, connection))
+
+    def _parse(self, connection: Connection, error: OSError | None = None) -> None:
+        """Parses what has been read, and then acts on the error, if any, that followed it."""
+        try:
+            connection.parse()
+        except OSError as broken:
+            error = broken
         if (call := connection.call) and call.status:
             self._release(connection, call)
+        elif connection.streaming and not connection.unwritten and self._urgent.discard(connection):
+            self._streams.add(connection)
+        if error and not connection.closed:
+            self._lose(connection, error)
 
     def _connect(self, addresses: list[Address], call: Call | None) -> None:
         try:
             connection = Connection(addresses[0], self._stamps, self._tls, self._host)
         except OSError as error:
             return self._try_next(addresses[1:], call, error)
-        self._connections[connection.fd], self._opening[connection] = connection, addresses[1:]
+        self._opening[connection] = addresses[1:]
         if call:
             connection.call, self._carrying[call] = call, connection
         else:
             self._spare[connection] = None
         try:
             connection.connect()
-            self._epoll.register(connection.fd, select.EPOLLIN | select.EPOLLOUT)
             self._writing.add(connection)
+            self._watch(connection, self._urgent)
         except OSError as error:
             self._lose(connection, error)
 
@@ -206,9 +227,8 @@ class KernelTransport:
 
     def _request(self, connection: Connection, call: Call) -> None:
         self._carrying[call] = connection
-        head = self._heads[call.route] + f"{call.header_id}\r\nContent-Length: {len(call.body)}\r\n\r\n".encode()
         try:
-            connection.request(call, head)
+            connection.request(call)
         except OSError as error:
             return self._lose(connection, error)
         self._watch_writes(connection)
@@ -216,12 +236,19 @@ class KernelTransport:
     def _watch_writes(self, connection: Connection) -> None:
         if bool(connection.unwritten) != (connection in self._writing):
             self._writing ^= {connection}
-            self._epoll.modify(connection.fd, select.EPOLLIN | (select.EPOLLOUT if connection.unwritten else 0))
+            self._watch(connection, self._urgent)
+
+    def _watch(self, connection: Connection, watch: Watch | None) -> None:
+        self._urgent.discard(connection)
+        self._streams.discard(connection)
+        if watch:
+            watch.add(connection, connection in self._writing)
 
     def _release(self, connection: Connection, call: Call) -> None:
         del self._carrying[call]
         self.ended.append(call)
         connection.call, connection.since_ns = None, call.end_ns
+        self._watch(connection, self._urgent)
         if connection.reusable and self._keeps_alive:
             self._idle[connection] = None
         elif connection.reusable and call.status == "ok":  # only a stream shows what the server does after streams
@@ -245,14 +272,18 @@ class KernelTransport:
                 self._close(used)
 
     def _close(self, connection: Connection) -> None:
-        if self._connections.get(connection.fd) is connection:
-            del self._connections[connection.fd]
-            for group in (self._opening, self._spare, self._idle, self._on_trial):
-                group.pop(connection, None)
-            with contextlib.suppress(FileNotFoundError):
-                self._epoll.unregister(connection.fd)  # closing alone would not, if a fork holds a copy
-            self._writing.discard(connection)
-            connection.close()
+        for group in (self._opening, self._spare, self._idle, self._on_trial):
+            group.pop(connection, None)
+        self._watch(connection, None)
+        self._writing.discard(connection)
+        connection.close()
+
+
+def _grow_file_table(fd: int) -> None:
+    """Linux doubles the table of open files as it fills, and in a process with threads each time takes some 20 ms."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with contextlib.suppress(OSError):
+        os.close(fcntl.fcntl(fd, fcntl.F_DUPFD, min(limit, 65_536) - 1))
 
 
 def _resolve(host: str, port: int) -> list[Address]:

@@ -22,7 +22,7 @@ from replay.version import __version__
 from replay.wire.body import BodyOptions
 from replay.wire.target import split_secrets
 
-_STREAMS_A_WORKER = 600  # at a typical 100 tokens/s each, about half of what one core reads
+_STREAMS_A_WORKER = 300  # at a typical 100 tokens/s each, about two thirds of what one core reads
 _LONG_PAUSE_NS = 10 * 10**9
 
 

@@ -88,6 +88,9 @@ class AiohttpTransport:
             trace_configs=[tracing],
         )
 
+    def encode(self, call: Call) -> None:
+        pass
+
     def prepare(self, upcoming: int) -> bool:
         return False  # aiohttp cannot connect ahead: connecting counts as wait
 

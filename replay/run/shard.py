@@ -60,8 +60,9 @@ class _Shard:
         self._in_flight: dict[Call, None] = {}
         self._origin_ns = 0
         self._stop: Stop | None = None
+        self._fetched: list[Row] = []
         self._fed_all = False
-        self._fed_to_ns = self._looked_ns = self._held_bytes = self._streaming_tokens = 0
+        self._fed_to_ns = self._held_bytes = self._streaming_tokens = 0
 
     def run(self) -> None:
         try:
@@ -94,8 +95,8 @@ class _Shard:
     def _replay(self) -> None:
         transport, now_ns = self._transport, monotonic_ns()
         chores = [
-            Chore(self._connect_ahead, 2 * _MS, 10 * _MS, now_ns),
-            Chore(lambda: self._feed(self._elapsed_ns()), _MS, 100 * _MS, now_ns),
+            Chore(self._tend_connections, 2 * _MS, 10 * _MS, now_ns),
+            Chore(lambda: self._feed(self._elapsed_ns()), 10 * _MS, 100 * _MS, now_ns),
             Chore(self._write_down, 5 * _MS, 100 * _MS, now_ns),
             Chore(self._look_over_streams, 50 * _MS, 100 * _MS, now_ns),
             Chore(self._report, 20 * _MS, 100 * _MS, now_ns),
@@ -110,12 +111,12 @@ class _Shard:
             if transport.ended:
                 self._collect()
                 send_ns = self._next_send_ns()
-            if now_ns >= send_ns:
+            if just_sent := now_ns >= send_ns:
                 send_ns = self._send_due()
             if now_ns >= chores_ns:
                 if not self._in_flight and (self._stop or not self._has_rows()):
                     return
-                chores_ns = do_chores(chores, self._next_send_ns)
+                chores_ns = do_chores(chores, self._next_send_ns, just_sent)
                 send_ns = self._next_send_ns()
 
     def _has_rows(self) -> bool:
@@ -170,6 +171,7 @@ class _Shard:
         self._transport.abort(call)
 
     def _abort_all(self) -> None:
+        self._transport.catch_up()
         self._collect()
         cause = self._stop.message if self._stop else "the client failed"
         for call in self._in_flight:
@@ -195,18 +197,22 @@ class _Shard:
     # The chores. Each returns whether it has more to do.
 
     def _feed(self, elapsed_ns: int) -> bool:
-        if not self._wants_rows(elapsed_ns):
-            return False
-        rows = self._link.rows()
-        self._fed_all = rows is None
-        for row in rows or ():
-            call = Call(row, self._plan)
-            self._held_bytes += len(call.body)
-            self._fed_to_ns = row.arrival_ns
-            self._schedule.add(call)
-        return bool(rows)
+        """Fetches rows, or encodes those that the last step fetched."""
+        if self._fetched:
+            for row in self._fetched:
+                call = Call(row, self._plan)
+                self._transport.encode(call)
+                self._held_bytes += len(call.body)
+                self._fed_to_ns = row.arrival_ns
+                self._schedule.add(call)
+            self._fetched = []
+            return True
+        if self._wants_rows(elapsed_ns):
+            rows = self._link.rows()
+            self._fetched, self._fed_all = rows or [], rows is None
+        return bool(self._fetched)
 
-    def _connect_ahead(self) -> bool:
+    def _tend_connections(self) -> bool:
         upcoming = self._schedule.upcoming(self._elapsed_ns() + self._transport.lead_ns)
         return self._transport.prepare(0 if self._stop else upcoming)
 
@@ -219,20 +225,24 @@ class _Shard:
 
     def _look_over_streams(self) -> bool:
         """Counts the tokens on their way, and ends the calls that have waited too long."""
-        now_ns, timeout_ns = monotonic_ns(), self._plan.timeout_ns
-        # Silence is judged as of the last look: what came while this process was stalled has been read since.
-        judged_ns, self._looked_ns = self._looked_ns, now_ns
+        now_ns = monotonic_ns()
         if self._has_rows():
             self._out_of_time(now_ns)
-        self._streaming_tokens = 0
-        for call in self._in_flight:
-            chunks = call.reply.chunk_ns
-            self._streaming_tokens += len(chunks)
-            silent_ns = judged_ns - (chunks[-1] if chunks else call.started_ns)
-            if (silent_ns > timeout_ns or (silent_ns > _LINGER_NS and call.reply.done)) and not call.status:
+        self._streaming_tokens = sum(len(call.reply.chunk_ns) for call in self._in_flight)
+        if self._overdue(now_ns):
+            self._transport.catch_up()  # silence that is this process's own doing is not the server's
+            for call in self._overdue(now_ns):
                 status, what = ("timeout", "token") if call.sent_ns else ("connect_error", "connection")
-                self._abort(call, status, f"no {what} for {timeout_ns / 1e9:g} s (--timeout)", now_ns)
+                self._abort(call, status, f"no {what} for {self._plan.timeout_ns / 1e9:g} s (--timeout)", now_ns)
         return False
+
+    def _overdue(self, now_ns: int) -> list[Call]:
+        silent_ns, lingering_ns = now_ns - self._plan.timeout_ns, now_ns - min(_LINGER_NS, self._plan.timeout_ns)
+        return [
+            call
+            for call in self._in_flight
+            if call.heard_ns < (lingering_ns if call.reply.done else silent_ns) and not call.status
+        ]
 
     def _report(self, done: bool = False) -> bool:
         update = self._ledger.update(0 if done else self._streaming_tokens)

@@ -11,8 +11,11 @@ _SO_TIMESTAMPNS = 35  # Linux; the socket module does not name it
 _TIMESPEC = struct.Struct("@ll")
 ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
 _STEP_NS = 20_000  # a smaller change of the offset is noise in measuring it
+_SHOWN_WITHIN_NS = 1_000_000
+NO_STAMP = bytes(_TIMESPEC.size)
 
-Ancillary = list[tuple[int, int, bytes]]
+# The bytes, the kernel's stamp, when the socket was last known to be empty before them, and when they were read.
+Read = tuple[bytes, bytes, int, int]
 
 
 def ask_for_stamps(sock: socket.socket) -> None:
@@ -28,27 +31,28 @@ class Stamps:
         self._wall_ns = wall_ns
         self._offset_ns = self._earlier_offset_ns = self._measure()
 
-    def watch_for_step(self) -> None:
+    def _watch_for_step(self) -> None:
         if abs(self._wall_ns() - monotonic_ns() - self._offset_ns) > _STEP_NS:
             offset_ns = self._measure()
             if abs(offset_ns - self._offset_ns) > _STEP_NS:
                 self._offset_ns, self._earlier_offset_ns = offset_ns, self._offset_ns
 
-    def arrival_ns(self, ancillary: Ancillary, empty_ns: int, now_ns: int) -> int:
-        """When a read's last packet arrived, or 0 if that is not known. The socket was empty at `empty_ns`."""
-        if ancillary:
-            seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])
-            wall_ns: int = seconds * 1_000_000_000 + nanoseconds
-            if empty_ns <= (at_ns := wall_ns - self._offset_ns) <= now_ns:
-                return at_ns
-            # Stamped on the other side of a step; or just before the socket showed it, as a packet out of order is.
-            self.watch_for_step()
-            candidates = [wall_ns - self._offset_ns, wall_ns - self._earlier_offset_ns]
-            at_ns = max((each for each in candidates if each <= now_ns), default=0)
-            if at_ns > empty_ns - 1_000_000:
-                return at_ns
-        self.missing += 1
-        return 0
+    def arrivals_ns(self, reads: list[Read]) -> list[int]:
+        """When each read's last packet arrived, or 0 where that is not known."""
+        self._watch_for_step()
+        offset_ns, found = self._offset_ns, []
+        for _, stamp, empty_ns, read_ns in reads:
+            seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+            at_ns = seconds * 1_000_000_000 + nanoseconds - offset_ns
+            found.append(at_ns if empty_ns <= at_ns <= read_ns else self._second_guess(at_ns, empty_ns, read_ns))
+        return found
+
+    def _second_guess(self, at_ns: int, empty_ns: int, read_ns: int) -> int:
+        """It was stamped before a step; or a little before the socket showed it, as a packet out of order is."""
+        candidates = (at_ns, at_ns + self._offset_ns - self._earlier_offset_ns)
+        at_ns = max((each for each in candidates if empty_ns - _SHOWN_WITHIN_NS < each <= read_ns), default=0)
+        self.missing += not at_ns
+        return at_ns
 
     def _measure(self) -> int:
         readings = [(monotonic_ns(), self._wall_ns(), monotonic_ns()) for _ in range(5)]

@@ -35,8 +35,11 @@ class Transport(Protocol):
     @property
     def unstamped_reads(self) -> int: ...
 
+    def encode(self, call: Call) -> None:
+        """Does to its body, long before it is due, whatever would otherwise delay the send."""
+
     def prepare(self, upcoming: int) -> bool:
-        """Takes one step towards having connections for so many requests. True while there is more to do."""
+        """Takes one step of upkeep, such as connecting ahead for so many requests. True while there is more to do."""
 
     def connecting(self) -> bool:
         """Whether connections that `prepare` began are still on their way."""

@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -25,6 +26,18 @@ class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     finish_reason: str | None = None
 
+    def output(self) -> str:
+        delta = self.delta
+        if delta is None:
+            return self.text or ""
+        content = delta.content or ""
+        if not isinstance(content, str):
+            content = "".join(_strings(content, ("text", "thinking")))
+        if delta.tool_calls or delta.function_call:
+            content += "".join(_strings([delta.tool_calls, delta.function_call], ("function", "name", "arguments")))
+        # Some servers send the same reasoning under both names.
+        return (delta.reasoning or delta.reasoning_content or delta.refusal or "") + content
+
 
 class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
@@ -34,7 +47,14 @@ class _Event(msgspec.Struct, gc=False):
     detail: Any = None
 
 
+class _PlainEvent(msgspec.Struct, gc=False):
+    choices: tuple[_Choice]
+    usage: None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Reply:
@@ -62,6 +82,27 @@ class Reply:
                 self.chunk_ns.append(at_ns)
                 self.text += output.encode("utf-8", "surrogatepass")
         return followed or (had_output and not self._events.at_rest)
+
+    def feed_plain(self, chunks: list[bytes], at_ns: list[int]) -> list[int] | None:
+        """Does what `feed` would for each chunk, much faster, if all their events hold output and nothing else.
+
+        Gives the indexes of the chunks for which `feed` would return True; or None, having done nothing.
+        """
+        events = self._events.plain_events(chunks)
+        try:
+            choices = [_decode_plain(data).choices[0] for data in events]
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return None
+        outputs = [choice.output() for choice in choices if not choice.finish_reason]
+        if not (events and len(outputs) == len(events) and all(outputs)):
+            return None
+        self.text += "".join(outputs).encode()
+        if len(events) == len(chunks):
+            self.chunk_ns.extend(at_ns)
+            return []
+        counts = [chunk.count(b"\n\n") for chunk in chunks]
+        self.chunk_ns.extend(chain.from_iterable(map(repeat, at_ns, counts)))
+        return [index for index, count in enumerate(counts) if count > 1]
 
     def close(self, at_ns: int) -> None:
         """The body has ended. Raises StreamError unless the reply was complete."""
@@ -114,16 +155,7 @@ class Reply:
             self.finish_reason = choice.finish_reason
             if choice.finish_reason == "error":
                 raise StreamError("the finish reason is 'error'")
-        delta = choice.delta
-        if delta is None:
-            return choice.text or ""
-        content = delta.content or ""
-        if not isinstance(content, str):
-            content = "".join(_strings(content, ("text", "thinking")))
-        if delta.tool_calls or delta.function_call:
-            content += "".join(_strings([delta.tool_calls, delta.function_call], ("function", "name", "arguments")))
-        # Some servers send the same reasoning under both names.
-        return (delta.reasoning or delta.reasoning_content or delta.refusal or "") + content
+        return choice.output()
 
 
 class _NotAnEvent(StreamError):

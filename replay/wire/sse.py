@@ -1,6 +1,7 @@
 """Server-sent events: bytes in, the data of whole events out, however the bytes were split."""
 
 import json
+from itertools import repeat
 
 MAX_EVENT_BYTES = 16 << 20
 _KEPT_STRAY_BYTES = 8192
@@ -37,8 +38,6 @@ class EventParser:
             self._after_cr = chunk.endswith(b"\r")
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         lines = chunk.split(b"\n")
-        if self.at_rest and len(lines) == 3 and chunk[:6] == b"data: " and not (lines[1] or lines[2]):
-            return [lines[0][6:]]  # nearly every read: one whole event
         rest = lines.pop()
         if lines and self._line:
             lines[0] = bytes(self._line) + lines[0]
@@ -52,6 +51,14 @@ class EventParser:
             raise StreamError(f"one event is longer than the limit of {MAX_EVENT_BYTES >> 20} MiB")
         self.at_rest = self.at_rest and not rest
         return events
+
+    def plain_events(self, chunks: list[bytes]) -> list[bytes]:
+        """Their events, if each chunk is whole events of one `data: ` line, as nearly all are. It changes no state."""
+        joined = b"".join(chunks)
+        events = joined[6:-2].split(b"\n\ndata: ")
+        plain = joined[:6] == b"data: " and joined.count(b"\n") == 2 * len(events) and b"\r" not in joined
+        whole = self.at_rest and not self._after_cr and all(map(bytes.endswith, chunks, repeat(b"\n\n")))
+        return events if plain and whole else []
 
     def _take_line(self, line: bytes, events: list[bytes]) -> None:
         if not line:

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 import replay
-from replay.run.stamps import Stamps
+from replay.run.stamps import NO_STAMP, Stamps
 from tests.mock import DONE, delta
 from tests.support import cli, every, metadata_of, start_cli, warnings_of
 from tests.witness import witness
@@ -84,27 +84,23 @@ def test_a_stall_longer_than_the_timeout_is_not_blamed_on_the_server(serve, trac
 
 
 @pytest.mark.parametrize("step_ns", [3600 * 10**9, -3600 * 10**9, 50 * MS, -50 * MS])
-@pytest.mark.parametrize("noticed_first", [True, False])
-def test_a_step_of_the_wall_clock_moves_no_stamp(step_ns, noticed_first):
-    offset_ns = 10**18
+def test_a_step_of_the_wall_clock_moves_no_stamp(step_ns):
+    offset_ns, now_ns = 10**18, time.monotonic_ns()
     stamps = Stamps(lambda: time.monotonic_ns() + offset_ns)
 
-    def packet(at_ns):
-        return [(0, 0, struct.pack("@ll", *divmod(at_ns + offset_ns, 10**9)))]
+    def read_of_packet(at_ns):
+        return b"", struct.pack("@ll", *divmod(at_ns + offset_ns, 10**9)), now_ns - 3 * MS, now_ns
 
-    now_ns = time.monotonic_ns()
-    before = packet(now_ns - 2 * MS)
+    before = read_of_packet(now_ns - 2 * MS)
     offset_ns += step_ns
-    if noticed_first:
-        stamps.watch_for_step()
-    for ancillary, at_ns in ((packet(now_ns - MS), now_ns - MS), (before, now_ns - 2 * MS)):
-        assert stamps.arrival_ns(ancillary, now_ns - 3 * MS, now_ns) == pytest.approx(at_ns, abs=20_000)
+    arrivals_ns = stamps.arrivals_ns([before, read_of_packet(now_ns - MS)])
+    assert arrivals_ns == pytest.approx([now_ns - 2 * MS, now_ns - MS], abs=20_000)
     assert stamps.missing == 0
 
 
 def test_a_read_without_a_stamp_is_counted():
-    stamps = Stamps()
-    assert (stamps.arrival_ns([], 1, 2), stamps.missing) == (0, 1)
+    stamps, now_ns = Stamps(), time.monotonic_ns()
+    assert (stamps.arrivals_ns([(b"", NO_STAMP, now_ns - MS, now_ns)]), stamps.missing) == ([0], 1)
 
 
 def test_a_run_in_this_process_leaves_no_garbage_and_no_open_file(trace_of, run, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -84,3 +85,23 @@ def test_an_error_event_of_any_shape_fails_the_reply_with_its_message(failure):
     with pytest.raises(StreamError) as raised:
         read(delta("stop", content="a"), event(failure), DONE)
     assert message_in(raised.value.said) == "boom"
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general_one_does(seed):
+    rng = random.Random(seed)
+    plain = [delta(content="é"), delta(reasoning="r"), event({"choices": [{"text": "t"}]})]
+    others = [delta(content=""), delta("stop", content="a"), counted("a", 1), DONE, b": ping\n\n", b"\n", b"id: 1\n"]
+    quick, general = Reply(), Reply()
+    for _ in range(10):
+        pool = rng.choice([plain, plain * 5 + others])
+        chunks = [b"".join(rng.choices(pool, k=rng.choice([1, 1, 3]))) for _ in range(rng.randint(1, 5))]
+        times = [rng.randrange(10**9) for _ in chunks]
+        followed = [index for index, each in enumerate(map(general.feed, chunks, times)) if each]
+        merged = quick.feed_plain(chunks, times)
+        if merged is None:
+            merged = [index for index, each in enumerate(map(quick.feed, chunks, times)) if each]
+        assert merged == followed
+    for name in ("chunk_ns", "text", "usage", "finish_reason", "done"):
+        assert getattr(quick, name) == getattr(general, name)
+    assert Reply().feed_plain(plain, [1, 2, 3]) == []
