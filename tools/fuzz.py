@@ -1,0 +1,174 @@
+"""Fuzzes the parsers that replay has of its own, guided by coverage. It opens no socket.
+
+    pip install atheris
+    python tools/fuzz.py -max_total_time=600
+
+The flags are libFuzzer's. An input's first byte picks its target. A target may refuse its input in the way that it is
+meant to; anything else is a finding, which is saved as `crash-*`. Give that file as the argument to see it again.
+"""
+
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["replay"]):
+    from replay.analyze.gate import parse_limits
+    from replay.analyze.slo import Slo
+    from replay.compile import draws
+    from replay.compile.recipe import checked_recipe, read_recipe
+    from replay.compile.trace import compile_trace
+    from replay.errors import InputError
+    from replay.run.gauges import parse_gauges
+    from replay.run.response import Response
+    from replay.trace.read import TraceFile
+    from replay.trace.result import recover
+    from replay.wire.reply import Reply, message_in
+    from replay.wire.sse import StreamError
+    from replay.wire.target import Target
+
+ROOT = Path(__file__).resolve().parent.parent
+RELEASED = ROOT / "tests/trace/format-1"
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def saved(name: str, data: bytes) -> Path:
+    path = Path(SCRATCH.name, name)
+    path.write_bytes(data)
+    return path
+
+
+def outcome_of(chunks: list[bytes], in_batches: bool) -> tuple:
+    reply = Reply()
+    try:
+        for chunk in chunks:
+            if not in_batches or reply.feed_plain([chunk], [0]) is None:
+                reply.feed(chunk, 0)
+        reply.close(0)
+    except StreamError as error:
+        message_in(error.said).encode()
+        return ("failed",)
+    return len(reply.chunk_ns), reply.whole_text().encode(), reply.finish_reason, reply.token_counts()
+
+
+def stream(data: bytes) -> None:
+    """How a stream is split, and which of the two parsers takes a piece, changes nothing."""
+    size = len(data) % 13 + 1
+    whole = outcome_of([data], False)
+    assert whole == outcome_of([data[at : at + size] for at in range(0, len(data), size)], False)
+    *events, rest = data.split(b"\n\n")
+    assert whole == outcome_of([*(each + b"\n\n" for each in events), rest], True)
+
+
+def http(data: bytes) -> None:
+    Response().bodies_in([data[: len(data) // 2], data[len(data) // 2 :]])
+
+
+def error_body(data: bytes) -> None:
+    message_in(data).encode()
+
+
+def gauges(data: bytes) -> None:
+    json.dumps(parse_gauges(data.decode(errors="replace")), allow_nan=False)
+
+
+def url(data: bytes) -> None:
+    target = Target.parse(data.decode(errors="surrogateescape"), {})
+    line = target.path("/models") + target.authority
+    assert line.isascii() and line.isprintable() and " " not in line
+
+
+def limits(data: bytes) -> None:
+    text = data.decode(errors="surrogateescape")
+    with contextlib.suppress(InputError):
+        parse_limits([text], ["p99_ttft_ms"])
+    slo = Slo.parse(text)
+    assert str(Slo.parse(str(slo))) == str(slo)
+
+
+def lengths(data: bytes) -> None:
+    try:
+        distribution = draws.lengths(data.decode(errors="surrogateescape"))
+    except ValueError:
+        return
+    assert 1 <= next(distribution.draws(draws.Stream("0"))) <= draws.MOST_TOKENS
+
+
+def recipe(data: bytes) -> None:
+    checked_recipe(read_recipe(saved("recipe.toml", data)))
+
+
+def source(data: bytes) -> None:
+    traffic = {"source": saved("source", data), "turns": "all", "max_total_tokens": 2000, "skip_bad_rows": True}
+    made = compile_trace({"tokenizer": "words", "traffic": [traffic]}, Path(SCRATCH.name, "trace"), force=True)
+    assert len(TraceFile(made.path).read()) == made.requests
+
+
+def trace(data: bytes) -> None:
+    """Damage is refused, or harmless."""
+    assert TraceFile(saved("damaged", data)).read() == TraceFile(RELEASED / "result.parquet").read()
+
+
+def journal(data: bytes) -> None:
+    saved("result.journal", data)
+    recover(Path(SCRATCH.name, "result"), RELEASED / "trace.parquet", force=True)
+
+
+def captures() -> list[bytes]:
+    return [path.read_bytes() for path in sorted(ROOT.glob("tests/wire/captures/*/*.response"))]
+
+
+def bodies() -> list[bytes]:
+    return [b"".join(Response().bodies_in([each])) for each in captures()]
+
+
+SOURCES = [
+    b"\n".join((ROOT / "traces/example_chats.jsonl").read_bytes().splitlines()[:2]),
+    b'[{"conversations": [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c"}]}]',
+    b'{"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "tool_calls": '
+    b'[{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}], "tools": [{"type": "function"}]}',
+    b'{"custom_id": "1", "body": {"model": "m", "max_tokens": 5, "messages": [{"role": "user", "content": "a"}]}}',
+    b'{"instruction": "a", "input": "b", "output": "c"}',
+    b'{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}',
+    b'{"chat_id": 1, "parent_chat_id": -1, "timestamp": 0.5, "input_length": 9, "output_length": 5, "hash_ids": [0]}',
+    b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,37,4\n2023-11-16T18:15:50Z,39,10\n",
+    b"Timestamp;Session ID;Model;Request tokens;Response tokens\n5;x;A;47;18\n45;x;A;108;23\n",
+    b'prompt,response\n"a, b",c\n',
+]
+TARGETS = {
+    stream: bodies(),
+    http: captures(),
+    error_body: [b'{"error": {"message": "a"}}', b'{"detail": [{"msg": "a"}]}', b'{"message": "{\\"error\\": 1}"}'],
+    gauges: [b'vllm:num_requests_running{engine="0"} 3.0\nvllm:kv_cache_usage_perc 0.5\n'],
+    url: [b"https://user:pass@[::1]:8000/gateway/v1?key=abcd&x=1", b"localhost:8000/v1/chat/completions"],
+    limits: [b"ttft=500ms,tpot=50us,e2e=1.5m", b"p99_ttft_ms=5%"],
+    lengths: [b"512", b"uniform:128,1024", b"normal:2048,1024,min=16,max=4096", b"lognormal:500,400"],
+    recipe: [path.read_bytes() for path in sorted(ROOT.glob("traces/*.toml"))],
+    source: SOURCES,
+    trace: [(RELEASED / "result.parquet").read_bytes()],
+    journal: [(RELEASED / "result.parquet.journal").read_bytes()],
+}
+
+
+def try_one(data: bytes) -> None:
+    if data and data[0] < len(TARGETS):
+        with contextlib.suppress(InputError):
+            list(TARGETS)[data[0]](data[1:])
+
+
+def main() -> None:
+    corpus = Path(SCRATCH.name, "corpus")
+    corpus.mkdir()
+    for index, seeds in enumerate(TARGETS.values()):
+        for number, seed in enumerate(seeds):
+            (corpus / f"{index}-{number}").write_bytes(bytes([index]) + seed)
+    paths = [each for each in sys.argv[1:] if not each.startswith("-")]
+    atheris.Setup([sys.argv[0], "-timeout=20", *sys.argv[1:], *([] if paths else [str(corpus)])], try_one)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
