@@ -53,19 +53,16 @@ def measure(folder: Path, shape: tuple[int, int, int], pace: tuple[int, int], lo
             first_arrival_ns, last_arrival_ns = min(first_arrival_ns, arrived), max(last_arrival_ns, arrived)
             first_end_ns, last_ns = min(first_end_ns, last), max(last_ns, last)
     assert requests == shape[0], f"the server saw {requests} requests"
-    return (
-        f"{body_bytes / 1e6:,.0f} | {usage.ru_maxrss * 1024 / 1e6:.0f} | {(first_arrival_ns - launched_ns) / 1e9:.2f} | "
-        f"{(ended_ns - last_ns) / 1e9:.1f} | {'yes' if last_arrival_ns < first_end_ns else 'no'}"
-    )
+    launch_s, exit_s = (first_arrival_ns - launched_ns) / 1e9, (ended_ns - last_ns) / 1e9
+    together = "yes" if last_arrival_ns < first_end_ns else "no"
+    return f"{body_bytes / 1e6:,.0f} | {usage.ru_maxrss * 1024 / 1e6:.0f} | {launch_s:.2f} | {exit_s:.1f} | {together}"
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run(["cc", "-O2", "-o", folder / "witness", Path(__file__).with_name("witness.c")], check=True)
-        print(
-            "| Run | Sent, MB | Peak memory, MB | Launch to first request, s | Last token to exit, s | All open at once |"
-        )
+        print("| Run | Sent, MB | Peak, MB | Launch to first request, s | Last token to exit, s | All open at once |")
         print("|---|---|---|---|---|---|")
         for title, *case in CASES:
             print(f"| {title} | {measure(folder, *case)} |", flush=True)

@@ -8,6 +8,7 @@ import typer
 
 from replay.cli import inspect
 from replay.cli.console import print_json, say
+from replay.cli.flags import MAIN, Force, Json, option
 from replay.errors import InputError
 from replay.printable import printable
 
@@ -20,53 +21,24 @@ _COMMAND_KEYS = {"output", "force", "as_json", "recipe"}
 _TOP_KEYS = {"tokenizer", "seed", "n", "rate", "arrival"}
 
 
-def _option(*names: str, help: str, metavar: str | None = None, panel: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
-
-
-Output = Annotated[Path, _option("--output", "-o", metavar="TRACE", help="The trace to write.")]
-Force = Annotated[bool, _option("--force", help="Replace an existing file.")]
-AsJson = Annotated[bool, _option("--json", help="Print the summary as JSON.")]
+Output = Annotated[Path, option(MAIN, "TRACE", "The trace to write.", "--output", "-o")]
 Tokenizer = Annotated[
-    str | None, _option("--tokenizer", metavar="T", help="The model's Hugging Face name or folder, or `words`.")
+    str | None, option(MAIN, "T", "The model's Hugging Face name or folder, or `words`.", "--tokenizer")
 ]
-Count = Annotated[
-    int | None, _option("-n", "--num-prompts", metavar="N", help="How many requests; with turns, conversations.")
-]
-Seed = Annotated[int | None, _option("--seed", metavar="S", help="The same seed gives the same trace. Default 0.")]
-Model = Annotated[str | None, _option("--model", metavar="M", help="A model or LoRA adapter for every row.")]
-Tag = Annotated[str | None, _option("--tag", metavar="NAME", help="A traffic class for every row.")]
+Count = Annotated[int | None, option(MAIN, "N", "How many requests; with turns, conversations.", "-n", "--num-prompts")]
+Seed = Annotated[int | None, option(MAIN, "S", "The same seed gives the same trace. Default 0.")]
+Model = Annotated[str | None, option(MAIN, "M", "A model or LoRA adapter for every row.")]
+Tag = Annotated[str | None, option(MAIN, "NAME", "A traffic class for every row.")]
 Rate = Annotated[
-    float | None,
-    _option("--rate", "--request-rate", metavar="R", help="Requests, or conversations, a second.", panel=_ARRIVALS),
+    float | None, option(_ARRIVALS, "R", "Requests, or conversations, a second.", "--rate", "--request-rate")
 ]
-Arrival = Annotated[
-    str | None, _option("--arrival", metavar="KIND", help="poisson (default), constant or gamma:CV.", panel=_ARRIVALS)
-]
-ThinkTime = Annotated[
-    str | None, _option("--think-time", metavar="DIST", help="Seconds from a reply to the next turn.", panel=_SHAPE)
-]
-PrefixTokens = Annotated[
-    str | None, _option("--prefix-tokens", metavar="DIST", help="Add a shared prefix this long.", panel=_SHAPE)
-]
-Prefixes = Annotated[int | None, _option("--prefixes", metavar="N", help="How many prefixes. Default 1.", panel=_SHAPE)]
-PrefixPick = Annotated[
-    str | None, _option("--prefix-pick", metavar="HOW", help="even (default), zipf or zipf:EXPONENT.", panel=_SHAPE)
-]
-Text = Annotated[
-    Path | None, _option("--text", metavar="FILE", help="Cut generated text from this prose.", panel=_SHAPE)
-]
-
-
-def _filter(help: str) -> Any:
-    return _option(metavar="N", help=help, panel=_FILTERS)
-
-
-def _reading(*names: str, metavar: str | None = None, help: str) -> Any:
-    return _option(*names, metavar=metavar, help=help, panel=_READING)
-
-
-MaxTotal = Annotated[int | None, _filter("Skip requests with more, prompt and reply together.")]
+Arrival = Annotated[str | None, option(_ARRIVALS, "KIND", "poisson (default), constant or gamma:CV.")]
+ThinkTime = Annotated[str | None, option(_SHAPE, "DIST", "Seconds from a reply to the next turn.")]
+PrefixTokens = Annotated[str | None, option(_SHAPE, "DIST", "Add a shared prefix this long.")]
+Prefixes = Annotated[int | None, option(_SHAPE, "N", "How many prefixes. Default 1.")]
+PrefixPick = Annotated[str | None, option(_SHAPE, "HOW", "even (default), zipf or zipf:EXPONENT.")]
+Text = Annotated[Path | None, option(_SHAPE, "FILE", "Cut generated text from this prose.")]
+MaxTotal = Annotated[int | None, option(_FILTERS, "N", "Skip requests with more, prompt and reply together.")]
 
 
 @app.command(
@@ -77,17 +49,17 @@ def synth(
     context: typer.Context,
     output: Output,
     n: Count,
-    input_tokens: Annotated[str, _option(metavar="DIST", help="Tokens in each user message, after any prefix.")],
-    output_tokens: Annotated[str, _option(metavar="DIST", help="Tokens in each reply.")],
+    input_tokens: Annotated[str, option(MAIN, "DIST", "Tokens in each user message, after any prefix.")],
+    output_tokens: Annotated[str, option(MAIN, "DIST", "Tokens in each reply.")],
     tokenizer: Tokenizer = None,
     seed: Seed = None,
     model: Model = None,
     tag: Tag = None,
     force: Force = False,
-    as_json: AsJson = False,
+    as_json: Json = False,
     rate: Rate = None,
     arrival: Arrival = None,
-    turns: Annotated[str | None, _option(metavar="DIST", help="Turns a conversation. Default 1.", panel=_SHAPE)] = None,
+    turns: Annotated[str | None, option(_SHAPE, "DIST", "Turns a conversation. Default 1.")] = None,
     think_time: ThinkTime = None,
     prefix_tokens: PrefixTokens = None,
     prefixes: Prefixes = None,
@@ -108,52 +80,47 @@ def convert(
     output: Output,
     tokenizer: Tokenizer = None,
     n: Count = None,
-    repeat: Annotated[bool, _option("--repeat", help="Reuse prompts if -n asks for more than there are.")] = False,
+    repeat: Annotated[bool, option(MAIN, "", "Reuse prompts if -n asks for more than there are.", "--repeat")] = False,
     seed: Seed = None,
     model: Model = None,
     tag: Tag = None,
     force: Force = False,
-    as_json: AsJson = False,
+    as_json: Json = False,
     rate: Rate = None,
     arrival: Arrival = None,
-    turns: Annotated[
-        str | None, _option(metavar="first|all", help="A chat's first exchange (default), or all.", panel=_SHAPE)
-    ] = None,
+    turns: Annotated[str | None, option(_SHAPE, "first|all", "A chat's first exchange (default), or all.")] = None,
     think_time: ThinkTime = None,
-    output_tokens: Annotated[
-        str | None, _option(metavar="DIST", help="Reply lengths, in place of the source's.", panel=_SHAPE)
-    ] = None,
+    output_tokens: Annotated[str | None, option(_SHAPE, "DIST", "Reply lengths, in place of the source's.")] = None,
     prefix_tokens: PrefixTokens = None,
     prefixes: Prefixes = None,
     prefix_pick: PrefixPick = None,
     text: Text = None,
-    window: Annotated[
-        str | None, _option(metavar="START,END", help="Keep these times: 600,900 or 2h,3h.", panel=_FILTERS)
-    ] = None,
-    min_input_tokens: Annotated[int | None, _filter("Skip shorter prompts.")] = None,
-    max_input_tokens: Annotated[int | None, _filter("Skip longer prompts.")] = None,
-    min_output_tokens: Annotated[int | None, _filter("Skip shorter replies.")] = None,
-    max_output_tokens: Annotated[int | None, _filter("Skip longer replies.")] = None,
+    window: Annotated[str | None, option(_FILTERS, "START,END", "Keep these times: 600,900 or 2h,3h.")] = None,
+    min_input_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip shorter prompts.")] = None,
+    max_input_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip longer prompts.")] = None,
+    min_output_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip shorter replies.")] = None,
+    max_output_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip longer replies.")] = None,
     max_total_tokens: MaxTotal = None,
-    format: Annotated[str | None, _reading(metavar="F", help="Only if it is recognised wrongly.")] = None,
+    format: Annotated[str | None, option(_READING, "F", "Only if it is recognised wrongly.")] = None,
     columns: Annotated[
         list[str] | None,
-        _reading(
-            "--column",
-            metavar="ROLE=NAME",
-            help="Name a column; repeatable. Roles: prompt, reply, system, messages, time, input_tokens, "
+        option(
+            _READING,
+            "ROLE=NAME",
+            "Name a column; repeatable. Roles: prompt, reply, system, messages, time, input_tokens, "
             "output_tokens, blocks, session, model, tag.",
+            "--column",
         ),
     ] = None,
-    time_unit: Annotated[str | None, _reading(metavar="UNIT", help="Of numeric times: s, ms, us or ns.")] = None,
-    date_order: Annotated[str | None, _reading(metavar="dmy|mdy", help="For dates such as 01/02/2024.")] = None,
-    block_tokens: Annotated[int | None, _reading(metavar="N", help="Tokens that each block id stands for.")] = None,
-    split: Annotated[str | None, _reading(metavar="NAME", help="Of a Hugging Face dataset. Default train.")] = None,
-    config: Annotated[str | None, _reading(metavar="NAME", help="Of a Hugging Face dataset.")] = None,
-    encoding: Annotated[str | None, _reading(metavar="NAME", help="If not UTF-8 or UTF-16: cp1252, say.")] = None,
-    skip_bad_rows: Annotated[bool, _reading("--skip-bad-rows", help="Count malformed rows and go on.")] = False,
+    time_unit: Annotated[str | None, option(_READING, "UNIT", "Of numeric times: s, ms, us or ns.")] = None,
+    date_order: Annotated[str | None, option(_READING, "dmy|mdy", "For dates such as 01/02/2024.")] = None,
+    block_tokens: Annotated[int | None, option(_READING, "N", "Tokens that each block id stands for.")] = None,
+    split: Annotated[str | None, option(_READING, "NAME", "Of a Hugging Face dataset. Default train.")] = None,
+    config: Annotated[str | None, option(_READING, "NAME", "Of a Hugging Face dataset.")] = None,
+    encoding: Annotated[str | None, option(_READING, "NAME", "If not UTF-8 or UTF-16: cp1252, say.")] = None,
+    skip_bad_rows: Annotated[bool, option(_READING, "", "Count malformed rows and go on.", "--skip-bad-rows")] = False,
 ) -> None:
-    """Make a trace of a chat dataset, a file of prompts, a production log or another trace."""
+    """Make a trace of a chat dataset, prompts, a production log or another trace."""
     if malformed := [pair for pair in columns or () if "=" not in pair]:
         raise InputError(f"--column {malformed[0]} names no role. Write ROLE=NAME, such as prompt={malformed[0]}.")
     named = dict(pair.split("=", 1) for pair in columns or ())
@@ -169,11 +136,14 @@ def compile_recipe(
     n: Count = None,
     seed: Seed = None,
     force: Force = False,
-    as_json: AsJson = False,
+    as_json: Json = False,
     rate: Rate = None,
     arrival: Arrival = None,
 ) -> None:
-    """Make a trace from a recipe that mixes classes of traffic. Flags replace the recipe's values."""
+    """Make a trace from a recipe that mixes classes of traffic.
+
+    Flags replace the recipe's values.
+    """
     overrides = _given(context.params)
     if rate is not None:
         overrides["stages"] = []

@@ -25,7 +25,7 @@ def demo(
         "replay-demo"
     ),
 ) -> None:
-    """See it all work, offline: compile a trace, replay it on two simulated servers, and diff them."""
+    """See it all work offline: one trace, two simulated servers, and their diff."""
     from replay.analyze.diff import diff
     from replay.cli.live import live_view
     from replay.compile.trace import compile_trace

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from replay.cli.console import print_json, say
+from replay.cli.flags import MAIN, Json, option
 
 app = typer.Typer()
 
@@ -13,11 +14,9 @@ app = typer.Typer()
 @app.command(epilog="Example: replay inspect trace.parquet --request 0")
 def inspect(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A trace or a result.")],
-    request: Annotated[
-        int | None, typer.Option(metavar="ID", help="Show this request's body, as it would be sent.")
-    ] = None,
-    model: Annotated[str, typer.Option(metavar="M", help="The model in that body, if the row names none.")] = "MODEL",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    request: Annotated[int | None, option(MAIN, "ID", "Show this request's body, as it would be sent.")] = None,
+    model: Annotated[str, option(MAIN, "M", "The model in that body, if the row names none.")] = "MODEL",
+    as_json: Json = False,
 ) -> None:
     """Show a trace's lengths, arrivals, prefix reuse and hashes, or one of its requests."""
     from replay.analyze.workload import describe_workload, find_request

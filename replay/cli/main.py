@@ -1,6 +1,7 @@
 """The `replay` command: gathers the subcommands, and turns failures into messages and exit codes."""
 
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, metavar="", help="Show the version.")
     ] = False,
 ) -> None:
     pass
@@ -42,6 +43,7 @@ def main() -> None:
     # Set before the libraries load. OpenBLAS would start a thread a core, and Arrow's own allocator keeps freed memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that half-written files are removed
     try:
         app(prog_name="replay")
     except ReplayError as error:

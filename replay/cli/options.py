@@ -1,41 +1,12 @@
 """The flags that `run`, `ab` and `sweep` share."""
 
-import functools
-import inspect
 import json
-from collections.abc import Callable
 from typing import Annotated, Any
 
-import typer
-
+from replay.cli.flags import option
 from replay.errors import InputError
 from replay.run.settings import DEFAULT_TIMEOUT_S, Load, Settings
 from replay.wire.engines import ENGINES
-
-
-def option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **{"show_default": False, **more})
-
-
-def takes(name: str, build: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the flags of `build`, and passes it their result as its parameter `name`."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        flags = inspect.signature(build).parameters
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
-        merged = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *flags.values())]
-
-        @functools.wraps(command)
-        def with_flags(**given: Any) -> None:
-            built = build(**{flag: given.pop(flag) for flag in flags})
-            command(**given, **{name: built})
-
-        with_flags.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
-        with_flags.__annotations__ = {each.name: each.annotation for each in merged}
-        return with_flags
-
-    return decorate
-
 
 _LOAD, _REQUESTS, _SERVER, _CLIENT = "Load (default: the trace's own times)", "Requests", "Server", "Client"
 
@@ -46,7 +17,7 @@ def load_flags(
     ] = None,
     speed: Annotated[float | None, option(_LOAD, "X", "Play arrivals X times as fast.")] = None,
     max_in_flight: Annotated[int | None, option(_LOAD, "N", "Hold requests back while N are in flight.")] = None,
-    concurrency: Annotated[int | None, option(_LOAD, "N", "Ignore arrivals: N users, each sending on at once.")] = None,
+    concurrency: Annotated[int | None, option(_LOAD, "N", "A closed loop of N users; arrivals are ignored.")] = None,
     duration: Annotated[float | None, option(_LOAD, "S", "Stop sending after S seconds.")] = None,
 ) -> Load:
     return Load(concurrency, max_in_flight, rate, speed, duration)
@@ -55,23 +26,23 @@ def load_flags(
 def settings_flags(
     model: Annotated[str | None, option(_REQUESTS, "NAME", "Default: the server's only model.")] = None,
     endpoint: Annotated[str | None, option(_REQUESTS, "API", "chat or completions. Default: each row's.")] = None,
-    force_length: Annotated[bool, option(_REQUESTS, None, "Make replies as long as the trace says.")] = True,
+    force_length: Annotated[bool, option(_REQUESTS, "", "Make replies as long as the trace says.")] = True,
     extra_body: Annotated[str | None, option(_REQUESTS, "JSON", "More body fields; null removes one.")] = None,
     header: Annotated[list[str] | None, option(_REQUESTS, "'NAME: VALUE'", "One more header; repeatable.")] = None,
     salt: Annotated[str | None, option(_REQUESTS, "TEXT", "Put TEXT before each conversation.")] = None,
     warmup: Annotated[int, option(_REQUESTS, "N", "First send N other prompts, outside all figures.")] = 0,
-    save_text: Annotated[bool, option(_REQUESTS, None, "Store the generated text.", "--save-text")] = False,
-    engine: Annotated[str | None, option(_SERVER, "NAME", f"{', '.join(ENGINES)}. Default: as it says.")] = None,
+    save_text: Annotated[bool, option(_REQUESTS, "", "Store the generated text.", "--save-text")] = False,
+    engine: Annotated[str | None, option(_SERVER, "NAME", f"{', '.join(ENGINES)}. Default: detected.")] = None,
     wait: Annotated[float, option(_SERVER, "S", "Wait up to S seconds for it to start.")] = 0,
     timeout: Annotated[
         float, option(_SERVER, "S", "The longest wait for a request's next token.", show_default=True)
     ] = DEFAULT_TIMEOUT_S,
-    no_check: Annotated[bool, option(_SERVER, None, "Send whatever its model list says.", "--no-check")] = False,
-    server_metrics: Annotated[bool, option(_SERVER, None, "Store its Prometheus gauges.", "--server-metrics")] = False,
+    no_check: Annotated[bool, option(_SERVER, "", "Skip the checks of the model and context.", "--no-check")] = False,
+    server_metrics: Annotated[bool, option(_SERVER, "", "Store its Prometheus gauges.", "--server-metrics")] = False,
     ca_cert: Annotated[str | None, option(_SERVER, "FILE", "Trust this certificate authority (PEM).")] = None,
-    insecure: Annotated[bool, option(_SERVER, None, "Do not verify its certificate.", "--insecure")] = False,
+    insecure: Annotated[bool, option(_SERVER, "", "Do not verify its certificate.", "--insecure")] = False,
     workers: Annotated[int | None, option(_CLIENT, "N", "Processes that send. Default: as the load needs.")] = None,
-    ray: Annotated[str | None, option(_CLIENT, "ADDRESS", "Put them on a Ray cluster; `local` starts one.")] = None,
+    ray: Annotated[str | None, option(_CLIENT, "ADDRESS", "Run them on a Ray cluster; `local` starts one.")] = None,
     transport: Annotated[str, option(_CLIENT, "NAME", "auto, kernel (Linux; exact) or aiohttp.")] = "auto",
 ) -> Settings:
     return Settings(

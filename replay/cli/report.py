@@ -6,38 +6,23 @@ from typing import Annotated
 import typer
 
 from replay.cli.console import print_json, say
+from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, MaxRegression, Slo, option
 from replay.errors import InputError
 from replay.trace.output import check_output
 
 app = typer.Typer()
 
-_OUTPUT = "Output"
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.", rich_help_panel=_OUTPUT)]
-Html = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Also write a page of charts that works offline.", rich_help_panel=_OUTPUT),
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.", rich_help_panel=_OUTPUT)]
-_SLO = "Count goodput against limits such as ttft=500ms,tpot=50ms,e2e=10s."
-
 
 @app.command(epilog="Example: replay report result.parquet --slo ttft=500ms,tpot=50ms --html report.html")
 def report(
     result: Annotated[Path, typer.Argument(metavar="RESULT|DIR", help="A result, or a folder of repeats.")],
-    slo: Annotated[str | None, typer.Option("--slo", metavar="SLO", help=_SLO, rich_help_panel="Figures")] = None,
+    slo: Slo = None,
     window: Annotated[
-        str | None,
-        typer.Option(
-            metavar="START:END",
-            help="The steady window, in seconds of the run. By default it leaves out ramp-up and drain.",
-            rich_help_panel="Figures",
-        ),
+        str | None, option(MAIN, "START,END", "The steady window, in seconds. Default: all but ramp-up and drain.")
     ] = None,
     json: Json = False,
     html: Html = None,
-    csv: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write one line a request.", rich_help_panel=_OUTPUT)
-    ] = None,
+    csv: Annotated[Path | None, option(OUTPUT, "FILE", "Also write one line a request.")] = None,
     force: Force = False,
 ) -> None:
     """Show a result's latency, throughput and warnings."""
@@ -64,23 +49,13 @@ def report(
 def diff(
     a: Annotated[Path, typer.Argument(metavar="A", help="The baseline: a result, or a folder of repeats.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="What to compare with it.")],
-    max_regression: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=PERCENT%",
-            help="Exit 1 if this metric is worse by more than that, or B fails more requests. May be repeated.",
-            rich_help_panel="Comparison",
-        ),
-    ] = None,
-    slo: Annotated[str | None, typer.Option("--slo", metavar="SLO", help=_SLO, rich_help_panel="Comparison")] = None,
+    max_regression: MaxRegression = None,
+    slo: Slo = None,
     allow_different: Annotated[
-        bool,
-        typer.Option("--allow-different", help="Compare results of different requests.", rich_help_panel="Comparison"),
+        bool, option(MAIN, "", "Compare results of different requests.", "--allow-different")
     ] = False,
     json: Json = False,
-    markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.", rich_help_panel=_OUTPUT)
-    ] = False,
+    markdown: Annotated[bool, option(OUTPUT, "", "Print Markdown, for a pull request.", "--markdown")] = False,
     html: Html = None,
     force: Force = False,
 ) -> None:
@@ -123,10 +98,10 @@ def _check_outputs(paths: list[Path | None], force: bool) -> None:
 
 def _parse_window(text: str) -> tuple[float, float]:
     try:
-        first, last = (part.strip().removesuffix("s") for part in text.split(":"))
+        first, last = (part.strip().removesuffix("s") for part in text.replace(":", ",").split(","))
         start, end = float(first or 0), float(last or "inf")
     except ValueError:
         start = end = 0
     if not 0 <= start < end:
-        raise InputError(f"--window {text!r} is not START:END in seconds, with START first. Write it as 10:60, or 10:.")
+        raise InputError(f"--window {text!r} is not START,END in seconds, with START first. Write it like 10,60.")
     return start, end

@@ -7,31 +7,27 @@ from typing import Annotated, Any
 import typer
 
 from replay.cli.console import print_json, say
-from replay.cli.options import load_flags, option, settings_flags, takes
-from replay.errors import InputError, ReplayError
+from replay.cli.flags import MAIN, Force, Json, MaxErrorRate, Trace, Url, option, share, takes
+from replay.cli.options import load_flags, settings_flags
+from replay.errors import ReplayError
 from replay.run.settings import Load, Settings
 
 app = typer.Typer()
-
-_MAIN = "Main"
-Url = Annotated[str | None, option(_MAIN, "URL", "The server. Default: OPENAI_BASE_URL.", "--url", "--base-url")]
-Force = Annotated[bool, option(_MAIN, None, "Replace the result if it exists.", "--force")]
-Json = Annotated[bool, option(_MAIN, None, "Print the report as JSON.", "--json")]
 
 
 @app.command(epilog="Example: replay run chat.parquet --url http://localhost:8000 -o a.parquet --concurrency 16")
 @takes("settings", settings_flags)
 @takes("load", load_flags)
 def run(
-    trace: Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")],
-    output: Annotated[Path, option(_MAIN, "RESULT", "Where the result goes.", "-o", "--output")],
+    trace: Trace,
+    output: Annotated[Path, option(MAIN, "RESULT", "Where the result goes.", "-o", "--output")],
     load: Load,
     settings: Settings,
     url: Url = None,
     fresh_cache: Annotated[
-        bool, option(_MAIN, None, "Avoid what earlier runs left in its prefix cache.", "--fresh-cache")
+        bool, option(MAIN, "", "Avoid what earlier runs left in its prefix cache.", "--fresh-cache")
     ] = False,
-    max_error_rate: Annotated[str, option(_MAIN, "SHARE", "Exit 1 if more fail.", show_default=True)] = "1%",
+    max_error_rate: MaxErrorRate = "1%",
     as_json: Json = False,
     force: Force = False,
 ) -> None:
@@ -42,7 +38,7 @@ def run(
     from replay.cli.live import live_view
     from replay.run.driver import run
 
-    tolerated = _share(max_error_rate)
+    tolerated = share("--max-error-rate", max_error_rate)
     with live_view() as watcher:
         run(trace, output, replace(settings, url=url, load=load, fresh_cache=fresh_cache), watcher, force)
     summary = _show(output, as_json)
@@ -60,7 +56,7 @@ def run(
 @app.command(epilog="Example: replay recover a.parquet")
 def recover(
     result: Annotated[Path, typer.Argument(help="The -o of the run that died.", metavar="RESULT")],
-    trace: Annotated[Path | None, option(_MAIN, "TRACE", "Where the run's trace is now, if it has moved.")] = None,
+    trace: Annotated[Path | None, option(MAIN, "TRACE", "Where the run's trace is now, if it has moved.")] = None,
     as_json: Json = False,
     force: Force = False,
 ) -> None:
@@ -85,13 +81,3 @@ def _show(result: Path, as_json: bool) -> dict[str, Any]:
     else:
         print_report(summary)
     return summary
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = -1
-    if not 0 <= share <= 1:
-        raise InputError(f"--max-error-rate is {text!r}. Give a share, such as 5% or 0.05.")
-    return share

@@ -40,7 +40,10 @@ def sim(
     cache_tokens: Annotated[int, _limit("Size of the prefix cache; 0 for none.", least=0)] = Settings.cache_tokens,
     context_tokens: Annotated[int, _limit("Most tokens of prompt and reply.", least=2)] = Settings.context_tokens,
 ) -> None:
-    """Serve a simulated model that batches, queues and caches like a real one. One token is one word."""
+    """Serve a simulated model that batches, queues and caches like a real one.
+
+    One token is one word.
+    """
     from replay.sim.server import serve
 
     models = tuple(dict.fromkeys(model or Settings.models))

@@ -8,7 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from replay.cli.console import print_json, say
-from replay.cli.options import load_flags, option, settings_flags, takes
+from replay.cli.flags import (
+    MAIN,
+    OUTPUT,
+    Html,
+    Json,
+    MaxErrorRate,
+    MaxRegression,
+    Slo,
+    Trace,
+    Url,
+    option,
+    share,
+    takes,
+)
+from replay.cli.options import load_flags, settings_flags
 from replay.errors import InputError, ReplayError
 from replay.run.settings import Load, Settings
 
@@ -17,15 +31,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_MAIN, _LEVELS, _VERDICT, _OUTPUT = "Main", "Levels", "Comparison", "Output"
-_SLO = "such as ttft=500ms,tpot=50ms,e2e=10s"
+_LEVELS = "Levels"
 Number = TypeVar("Number", int, float)
-Trace = Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")]
-Output = Annotated[Path, option(_MAIN, "DIR", "Where the results go. Those it has are kept.", "-o", "--output")]
-FreshCache = Annotated[bool, option(_MAIN, None, "Avoid what earlier runs left in the cache.", show_default=True)]
-Force = Annotated[bool, option(_MAIN, None, "Delete the results that replay made in DIR, and start afresh.", "--force")]
-Json = Annotated[bool, option(_OUTPUT, None, "Print one JSON document.", "--json")]
-Html = Annotated[Path | None, option(_OUTPUT, "FILE", "Also write a page of charts that works offline.")]
+Output = Annotated[Path, option(MAIN, "DIR", "Where the results go. Those it has are kept.", "-o", "--output")]
+FreshCache = Annotated[bool, option(MAIN, "", "Avoid what earlier runs left in the cache.", show_default=True)]
+Force = Annotated[bool, option(OUTPUT, "", "Delete the results that replay made in DIR, and start afresh.", "--force")]
 
 
 @app.command(epilog="Example: replay ab chat.parquet --url http://old:8000 --url http://new:8000 -o upgrade")
@@ -33,20 +43,16 @@ Html = Annotated[Path | None, option(_OUTPUT, "FILE", "Also write a page of char
 @takes("load", load_flags)
 def ab(
     trace: Trace,
-    urls: Annotated[
-        list[str], option(_MAIN, "URL", "Once for each server, the baseline first.", "--url", "--base-url")
-    ],
+    urls: Annotated[list[str], option(MAIN, "URL", "Once for each server, the baseline first.", "--url", "--base-url")],
     output: Output,
     load: Load,
     settings: Settings,
-    runs: Annotated[int, option(_MAIN, "N", "Runs on each server.", show_default=True)] = 5,
+    runs: Annotated[int, option(MAIN, "N", "Runs on each server.", show_default=True)] = 5,
     fresh_cache: FreshCache = True,
     force: Force = False,
-    max_regression: Annotated[
-        list[str] | None, option(_VERDICT, "KEY=PERCENT%", "Exit 1 if this metric is worse by more; repeatable.")
-    ] = None,
-    max_error_rate: Annotated[str, option(_VERDICT, "SHARE", "Exit 1 if more fail.", show_default=True)] = "1%",
-    slo: Annotated[str | None, option(_VERDICT, "SLO", f"Count goodput against limits {_SLO}.", "--slo")] = None,
+    max_regression: MaxRegression = None,
+    max_error_rate: MaxErrorRate = "1%",
+    slo: Slo = None,
     as_json: Json = False,
     html: Html = None,
 ) -> None:
@@ -60,7 +66,7 @@ def ab(
     from replay.study.runner import Brief, open_study
 
     comparison = Comparison(len(urls), runs, load, slo, max_regression or ())
-    tolerated = _share("--max-error-rate", max_error_rate)
+    tolerated = share("--max-error-rate", max_error_rate)
     servers = [replace(settings, url=url, load=load, fresh_cache=fresh_cache) for url in urls]
     pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
     with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
@@ -78,7 +84,7 @@ def sweep(
     trace: Trace,
     output: Output,
     settings: Settings,
-    url: Annotated[str | None, option(_MAIN, "URL", "Default: OPENAI_BASE_URL.", "--url", "--base-url")] = None,
+    url: Url = None,
     fresh_cache: FreshCache = True,
     force: Force = False,
     concurrency: Annotated[str | None, option(_LEVELS, "1,2,4", "Run with each of these numbers of users.")] = None,
@@ -86,7 +92,8 @@ def sweep(
         str | None, option(_LEVELS, "1,2,4", "Run at each of these requests a second.", "--rate", "--request-rate")
     ] = None,
     slo: Annotated[
-        str | None, option(_LEVELS, "SLO", f"Limits {_SLO}. Alone: find the highest rate that meets them.", "--slo")
+        str | None,
+        option(_LEVELS, "SLO", "Such as ttft=500ms. Alone: find the highest rate within it.", "--slo"),
     ] = None,
     attainment: Annotated[str, option(_LEVELS, "SHARE", "How many must meet the SLO.", show_default=True)] = "99%",
     as_json: Json = False,
@@ -104,7 +111,7 @@ def sweep(
     from replay.study.sweep import Ladder, sweep
 
     levels = _numbers("--concurrency", concurrency, int), _numbers("--rate", rate, float)
-    ladder = Ladder(*levels, slo, _share("--attainment", attainment))
+    ladder = Ladder(*levels, slo, share("--attainment", attainment))
     brief = Brief(trace, output, [replace(settings, url=url, fresh_cache=fresh_cache)], [html] if html else [], force)
     with live_view() as watcher, open_study(brief, ladder.task, watcher, slo) as study:
         document = sweep(study, ladder)
@@ -157,13 +164,3 @@ def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list
     except ValueError:
         what = "whole numbers" if kind is int else "numbers"
         raise InputError(f"{flag} is {text!r}. Give {what} with commas between them, like {flag} 1,2,4.") from None
-
-
-def _share(flag: str, text: str) -> float:
-    try:
-        share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
-    except ValueError:
-        share = -1
-    if not 0 <= share <= 1:
-        raise InputError(f"{flag} is {text!r}. Give a share, such as 95% or 0.95.")
-    return share

@@ -74,7 +74,8 @@ class Selection:
         self.offsets = array("q", np.array(self.offsets)[np.argsort(order[kept])].tolist())
         if len(kept) == wanted and kept[-1] + 1 < len(candidates):
             how = "the earliest, which keeps the recorded rate" if timed else "a seeded sample"
-            self.tally.remarks[f"Took {wanted:,} of {len(candidates):,} conversations: {how}."] = 1
+            tried = f" Only {kept[-1] + 1:,} were held against the filters." if kept[-1] + 1 > wanted else ""
+            self.tally.remarks[f"Took {wanted:,} of {len(candidates):,} conversations: {how}.{tried}"] = 1
 
     def _candidates(self) -> tuple[npt.NDArray[np.int64], bool]:
         """The spool's offsets of the source's conversations in order of time, and whether their times differ."""

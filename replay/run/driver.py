@@ -31,6 +31,7 @@ from replay.trace.read import TraceFile
 from replay.trace.result import finish_result
 
 _WARMUP_SLOTS = 4
+_QUICK_ROWS, _QUICK_BYTES = 100_000, 200 << 20  # a larger result takes seconds to write
 
 
 def run(trace: Path, output: Path, settings: Settings, watcher: Watcher, force: bool = False) -> dict[str, Any]:
@@ -66,6 +67,8 @@ def run(trace: Path, output: Path, settings: Settings, watcher: Watcher, force: 
             raise ReplayError(f"The run stopped: {failure.message}. Free some space, then `replay recover {output}`.")
         if hub.bad_input:
             raise InputError(f"{hub.bad_input} The run stopped there; {journal_path(output)} keeps what was measured.")
+        if file.num_rows > _QUICK_ROWS or file.unpacked_bytes() > _QUICK_BYTES:
+            watcher.notify(f"Sending has ended. Writing the {file.num_rows:,} rows of {output}.")
         with journal_path(output).open("rb") as written:
             return finish_result(file, written, output)
 

@@ -34,18 +34,24 @@ def parse_gauges(text: str) -> Sample:
     return sample
 
 
+def read_gauges(route: Route) -> Sample:
+    path = route.target.path("/metrics").replace("/v1/metrics", "/metrics", 1)
+    try:
+        return parse_gauges(get(route, path, 2).body.decode(errors="replace"))
+    except Unreachable:
+        return dict.fromkeys(_GAUGES)
+
+
 @contextlib.contextmanager
 def sampling(route: Route, notify: Callable[[str], None]) -> Iterator[list[tuple[int, Sample]]]:
     """Yields a list that grows with samples, each with its time on the monotonic clock."""
     samples: list[tuple[int, Sample]] = []
     stopping = threading.Event()
-    path = route.target.path("/metrics").replace("/v1/metrics", "/metrics", 1)
 
     def take() -> None:
-        with contextlib.suppress(Unreachable):
-            sample = parse_gauges(get(route, path, 2).body.decode(errors="replace"))
-            if any(value is not None for value in sample.values()):
-                samples.append((time.monotonic_ns(), sample))
+        sample = read_gauges(route)
+        if any(value is not None for value in sample.values()):
+            samples.append((time.monotonic_ns(), sample))
 
     def keep_taking() -> None:
         while not stopping.wait(_PERIOD_S):

@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from replay.run.gauges import sampling
+from replay.run.gauges import read_gauges
 from replay.run.messages import Route
 
 _SHORT_PAUSE_S = 0.5
@@ -32,7 +32,6 @@ def drain(route: Route, pause_s: float) -> float:
 
 
 def _requests_held(route: Route) -> float | None:
-    with sampling(route, lambda message: None) as samples:
-        counts = [count for _, sample in samples[:1] for count in (sample["running"], sample["waiting"])]
-    known = [count for count in counts if count is not None]
+    gauges = read_gauges(route)
+    known = [count for count in (gauges["running"], gauges["waiting"]) if count is not None]
     return sum(known) if known else None

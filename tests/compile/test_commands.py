@@ -55,12 +55,13 @@ def test_a_bad_flag_gets_one_message_and_no_file(save, tmp_path, flags, message)
     assert not (tmp_path / "t.parquet").exists()
 
 
-def test_ctrl_c_leaves_nothing_behind(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_leaves_nothing_behind(tmp_path, ending):
     flags = ["-o", tmp_path / "t.parquet", "--tokenizer", "words", "-n", "20000", *LENGTHS]
     with subprocess.Popen([*COMMAND, "synth", *flags], env=environment(), stderr=subprocess.PIPE) as child:
         while child.poll() is None and not any(path.stat().st_size for path in tmp_path.glob(".*.tmp")):
             time.sleep(0.05)
-        child.send_signal(signal.SIGINT)
+        child.send_signal(ending)
         assert b"Traceback" not in child.communicate()[1]
     assert child.returncode == 130
     assert list(tmp_path.iterdir()) == []

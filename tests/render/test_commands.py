@@ -48,7 +48,7 @@ def test_bad_input_exits_2_with_its_cure(sides, hostile, tmp_path):
         (["diff", sides[0], hostile], "--allow-different"),
         (["report", write_trace(tmp_path / "trace.parquet", 1)], "replay run"),
         (["report", tmp_path / "empty"], "holds no result"),
-        (["report", hostile, "--window", "soon"], "START:END"),
+        (["report", hostile, "--window", "soon"], "START,END"),
         (["report", hostile, "--html", taken], "--force"),
         (["report", hostile, "--csv", hostile, "--force"], "another name"),
     ]:

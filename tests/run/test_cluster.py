@@ -137,3 +137,12 @@ def test_ray_local_starts_its_own(serve, trace_of, tmp_path):
     done = cli("run", trace_of(10), "--url", server.url, "-o", tmp_path / "r.parquet", *flags, timeout=180)
     assert server.ids == list(range(10))
     assert done.stdout.startswith("{")
+    assert "ray" not in done.stderr.replace(str(tmp_path), "").lower()
+
+
+def test_a_study_runs_on_ray_too(serve, trace_of, tmp_path):
+    a, b = serve(), serve()
+    flags = ["--ray", "local", "--workers", 2, "--runs", 1]
+    cli("ab", trace_of(10), "--url", a.url, "--url", b.url, "-o", tmp_path / "ab", *flags, timeout=180)
+    assert a.ids == b.ids == list(range(10))
+    assert metadata_of(tmp_path / "ab/b/run-01.parquet")["client"]["clock_uncertainty_ns"] > 0

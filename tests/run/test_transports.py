@@ -115,7 +115,7 @@ async def say_nothing(x):
 @pytest.mark.parametrize(
     ("script", "status", "kept"),
     [
-        (lambda x: x.play(delta(content="a"), event({"error": {"message": "no memory"}}), DONE), "stream_error", "no memory"),
+        (lambda x: x.play(delta(content="a"), event({"error": {"message": "OOM"}}), DONE), "stream_error", "OOM"),
         (lambda x: x.play(END[: -len(DONE)], b"event: error\ndata: late\n\n"), "stream_error", "late"),
         (lambda x: x.answer(200, b"<html>Sign in</html>"), "stream_error", "Sign in"),
         (lambda x: x.answer(200, {"error": "quota"}), "stream_error", "quota"),

@@ -50,13 +50,13 @@ class Prompts:
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         counts = self._counts
-        if counts["fewer"] or counts["more"]:
+        if differing := counts["fewer"] + counts["more"]:
             what = (
-                f"differs from the trace's for {counts['fewer'] + counts['more']:,} of {counts['counted']:,} prompts "
+                f"counts differ from the trace's for {differing:,} of {counts['counted']:,} prompts "
                 f"({counts['fewer']:,} shorter, {counts['more']:,} longer than a chat template explains)"
             )
         elif slope := max(map(_clear_slope, self._moments.values()), key=abs, default=0):
-            what = f"of prompt tokens runs {abs(slope):.0%} {'above' if slope > 0 else 'below'} the trace's"
+            what = f"tokenizer seems to differ: it counts {100 + 100 * slope:.0f} tokens for 100 of the trace's"
         else:
             return
         cut = (
@@ -66,8 +66,9 @@ class Prompts:
         )
         yield (
             "prompt_mismatch",
-            f"The server's count {what}: {counts['theirs']:,} tokens in all against {counts['ours']:,}. It did other "
-            f"prefill work than the trace states, which moves TTFT. {cut} the trace with the model's `--tokenizer`.",
+            f"The server's {what}. With its template, it counted {counts['theirs']:,} prompt tokens where the trace "
+            f"has {counts['ours']:,}. So it did other prefill work than the trace states, which moves TTFT. {cut} "
+            "the trace with the model's `--tokenizer`.",
         )
 
 

@@ -1,0 +1,61 @@
+"""How flags are declared, and those that commands of several kinds have."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replay.errors import InputError
+
+MAIN = None  # the first panel of a command's help
+OUTPUT = "Output"
+
+
+def option(panel: str | None, metavar: str, text: str, *names: str, **more: Any) -> Any:
+    """A flag that takes no value has an empty `metavar`."""
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **{"show_default": False, **more})
+
+
+Json = Annotated[bool, option(OUTPUT, "", "Print one JSON document.", "--json")]
+Html = Annotated[Path | None, option(OUTPUT, "FILE", "Also write a page of charts that works offline.")]
+Force = Annotated[bool, option(OUTPUT, "", "Replace output files that exist.", "--force")]
+Trace = Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")]
+Url = Annotated[str | None, option(MAIN, "URL", "The server. Default: OPENAI_BASE_URL.", "--url", "--base-url")]
+MaxErrorRate = Annotated[str, option(MAIN, "SHARE", "Exit 1 if more requests fail.", show_default=True)]
+Slo = Annotated[str | None, option(MAIN, "SLO", "Count goodput against limits: ttft=500ms,tpot=50ms,e2e=10s.", "--slo")]
+MaxRegression = Annotated[
+    list[str] | None, option(MAIN, "KEY=PERCENT%", "Exit 1 if this metric is worse by more; repeatable.")
+]
+
+
+def takes(name: str, build: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the flags of `build`, and passes it their result as its parameter `name`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        flags = inspect.signature(build).parameters
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        merged = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *flags.values())]
+
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> None:
+            built = build(**{flag: given.pop(flag) for flag in flags})
+            command(**given, **{name: built})
+
+        with_flags.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in merged}
+        return with_flags
+
+    return decorate
+
+
+def share(flag: str, text: str) -> float:
+    try:
+        value = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1:
+        raise InputError(f"{flag} is {text!r}. Give a share, such as 5% or 0.05.")
+    return value
