@@ -6,6 +6,7 @@ The shard runs beside the actor, not in it, so that Ray's threads never hold the
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -24,6 +25,7 @@ from replay.version import __version__
 _PINGS = 20
 _PLACE_S = 120
 _RELAY_S = 0.01
+_TOKEN = secrets.token_hex()  # one a process, since Ray keeps the first that it reads
 
 
 class _Host:
@@ -124,7 +126,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # which would move with HOME
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or a head node reports that reporting is off
-        "RAY_BACKEND_LOG_LEVEL": "error",
+        "RAY_AUTH_TOKEN": _TOKEN,  # or it announces one of its own
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what selects loopback
     }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -23,7 +22,7 @@ MS = 1_000_000
 RAY = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--disable-usage-stats"]
 RAY += [f"--object-store-memory={100 << 20}"]
 SKEW = ["unshare", "--time", "--fork", "--monotonic", "7"]
-JOINABLE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+JOINABLE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "token"}
 
 
 def can_skew():
@@ -138,6 +137,13 @@ def test_ray_local_starts_its_own(serve, trace_of, tmp_path):
     assert server.ids == list(range(10))
     assert done.stdout.startswith("{")
     assert "ray" not in done.stderr.replace(str(tmp_path), "").lower()
+
+
+def test_one_program_can_start_ray_twice(serve, trace_of, tmp_path):
+    server, trace = serve(), trace_of(10)
+    run = f"replay.run_trace({str(trace)!r}, 'r.parquet', url={server.url!r}, ray='local', force=True)"
+    subprocess.run([sys.executable, "-c", f"import replay; {run}; {run}"], cwd=tmp_path, check=True, timeout=180)
+    assert len(server.requests) == 20
 
 
 def test_a_study_runs_on_ray_too(serve, trace_of, tmp_path):
