@@ -124,6 +124,8 @@ class TraceFile:
 
     def _group_bytes(self, index: int, names: Sequence[str]) -> int:
         group = self._footer.row_group(index)
+        if not self._seal.applies:  # at a damaged footer, pyarrow's `group.column` aborts the process
+            return int(group.total_byte_size)
         chunks = (group.column(i) for i in range(group.num_columns))
         return sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in names)
 

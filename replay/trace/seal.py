@@ -39,7 +39,8 @@ class Seal:
         self._unchecked: dict[str, tuple[list[range], bytes]] = {}
         text = (metadata.metadata or {}).get(SEAL_KEY.encode(), b"")
         words = [text[at : at + _WORD] for at in range(0, len(text), _WORD)]
-        if words[:1] != [b"%016x" % file.size()]:
+        self.applies = words[:1] == [b"%016x" % file.size()]
+        if not self.applies:
             return
         if xxhash.xxh3_64_hexdigest(_footer(file).replace(text, b"-" * len(text))).encode() != words[1]:
             raise ValueError("its footer fails its checksum")

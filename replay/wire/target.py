@@ -36,6 +36,7 @@ class Target:
         # The message must not repeat the URL: a password in one that does not parse cannot be found and hidden.
         bad = InputError("The URL is not valid. Write it like http://localhost:8000, and percent-encode any password.")
         try:
+            url.encode()  # an argument that was not UTF-8 fails here
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
             host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         except ValueError:

@@ -60,6 +60,7 @@ def test_wait_waits_for_a_server_that_is_starting(serve, trace_of, run):
         (["--max-error-rate", "5"], "5%"),
         (["--ca-cert", "missing.pem"], "missing.pem"),
         (["--url", "ftp://x"], "URL is not valid"),
+        (["--url", "http://127.0.0.1:1/?\udcff"], "URL is not valid"),
         (["--model", "nope"], "only m"),
         (["-o", "/dev/null/r.parquet"], "Cannot write"),
     ],

@@ -167,3 +167,17 @@ def test_a_damaged_or_cut_file_is_refused_or_read_right(tmp_path):
         except replay.InputError:
             refused += 1
     assert refused > 750
+
+
+def test_damage_to_the_footer_of_an_edited_file_is_refused_or_harmless_but_never_a_crash(tmp_path):
+    path = write_trace(tmp_path / "t", 3)
+    pq.write_table(pq.read_table(path), path)
+    whole, refused = path.read_bytes(), 0
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    for at in range(footer, min(footer + 1500, len(whole))):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        try:
+            replay.load(path)
+        except replay.InputError:
+            refused += 1
+    assert refused > 100
