@@ -107,7 +107,7 @@ def convert(
         option(
             _READING,
             "ROLE=NAME",
-            "Name a column; repeatable. Roles: prompt, reply, system, messages, time, input_tokens, "
+            "Name a column; repeatable. Roles: prompt, context, reply, system, messages, time, input_tokens, "
             "output_tokens, blocks, session, model, tag.",
             "--column",
         ),

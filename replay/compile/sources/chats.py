@@ -1,5 +1,7 @@
 """Reads rows of recorded text: chats in all their spellings, whole requests, instructions and bare prompts."""
 
+import json
+from itertools import pairwise
 from typing import Any
 
 from replay.compile.conversation import Conversation, Part, Turn
@@ -94,14 +96,25 @@ def _exchanges(parts: list[Part], extra: str | None, reading: Reading) -> Conver
         raise Skip("with only a tool call as reply" if calls else "without a reply" if asked else "without a prompt")
     if every:
         remarks["User turns with no reply, which are therefore not requests: {}."] += len(asked) - len(chosen)
+        remarks["Replies to tool results, which follow no user turn and are therefore not requests: {}."] += sum(
+            before.role in ("tool", "function") and part.role == "assistant" for before, part in pairwise(parts)
+        )
     else:
         remarks["Later user turns, which only --turns all sends: {}."] += sum(i > chosen[0] for i in asked)
         del chosen[1:]
+    remarks["Replies whose recorded reasoning is not in their output length; --output-tokens sets it: {}."] += sum(
+        _has_reasoning(replies[index]) for index in chosen if index in replies and not reading.traffic.output_tokens
+    )
     opening = [part for part in parts[: chosen[0]] if part.role in _SETTING and _says_something(part)]
     dropped = chosen[0] - len(opening)
     remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0
     turns = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
     return Conversation(opening + parts[chosen[0] : chosen[-1] + 1], turns)
+
+
+def _has_reasoning(reply: Part) -> bool:
+    fields = json.loads(reply.extra) if reply.extra and (reply.content or "").strip() else {}
+    return bool(fields.get("reasoning") or fields.get("reasoning_content"))
 
 
 def _says_something(part: Part) -> bool:

@@ -58,7 +58,7 @@ def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: Progre
         raise InputError(f"--split and --config choose among a dataset's files, but {source} is no folder or hf:NAME.")
     for path in paths:
         with _refusing(path), path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as borrowed:
-            unit, numbered = _rows(path, borrowed, traffic, is_header)  # whose wrappers close it when they are done
+            unit, numbered = _rows(path, borrowed, traffic, is_header, tally)  # whose wrappers close it when done
             yield Rows(f"{path}, {unit}", _watched(numbered, path, file, progress))
 
 
@@ -101,7 +101,9 @@ def _watched(rows: Iterable[Any], path: Path, file: io.BufferedReader, progress:
             yield row
 
 
-def _rows(path: Path, file: io.BufferedReader, traffic: Traffic, is_header: IsHeader) -> tuple[str, Iterable[Any]]:
+def _rows(
+    path: Path, file: io.BufferedReader, traffic: Traffic, is_header: IsHeader, tally: Tally
+) -> tuple[str, Iterable[Any]]:
     head = file.peek(8)
     if head.startswith(b"PAR1"):
         parquet = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
@@ -123,10 +125,12 @@ def _rows(path: Path, file: io.BufferedReader, traffic: Traffic, is_header: IsHe
         raise InputError(
             f"{path} is not text, Parquet or Arrow. Unpack it if it is an archive, or save it as CSV if a spreadsheet."
         )
-    return "line", _text_rows(path, start, text, traffic, is_header)
+    return "line", _text_rows(path, start, text, traffic, is_header, tally)
 
 
-def _text_rows(path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is_header: IsHeader) -> Iterable[Any]:
+def _text_rows(
+    path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is_header: IsHeader, tally: Tally
+) -> Iterable[Any]:
     suffixes = _suffixes(path)
     if traffic.format != "text" and _JSON_START.match(start):
         pending = [start]
@@ -139,6 +143,8 @@ def _text_rows(path: Path, start: str, text: io.TextIOBase, traffic: Traffic, is
     tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
     header = find_header(top, lambda names: is_header(names, not tabular))
     if traffic.format != "text" and (header := header or (widest_header(top) if tabular else None)):
+        above = sum(bool(line.strip(f"{header.delimiter} \n")) for line in top[: header.line - 1])
+        tally.remarks["Lines above the header, which were left out: {}. --format text takes each as a prompt."] += above
         return csv_rows(itertools.chain(top[header.line :], lines), header)
     if traffic.format != "text" and suffixes & _JSON_SUFFIXES and start.strip():
         raise InputError(f"{path} is not JSON: it begins {shown(start)}. For one prompt a line, pass --format text.")

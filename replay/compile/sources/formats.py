@@ -88,7 +88,11 @@ _LOG = _ANY | {
 _TIMED = {"time", "input_tokens", "output_tokens"}
 _BAILIAN = _LOG | {"chat": "chat_id", "parent": "parent_chat_id"}
 _ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"}
-_PROMPTS = _TEXT | {"prompt": "prompt question query text text_input input inputs problem human", "time": _TIME}
+_PROMPTS = _TEXT | {
+    "prompt": "prompt question query text text_input input inputs problem human",
+    "context": "",
+    "time": _TIME,
+}
 
 FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format("bailian", read_log, _TIMED | {"blocks", "chat"}, _BAILIAN, time_unit="s", block_tokens=16),
