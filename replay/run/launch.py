@@ -60,7 +60,7 @@ class Launch:
             "started_unix_ns": None,
             "settings": {
                 "url": route.target.shown,
-                "model": server.model,
+                "model": server.model and route.target.scrub(server.model),
                 "endpoint": settings.endpoint,
                 "force_length": settings.force_length,
                 "extra_body": split_secrets(dict(settings.extra_body), []),
@@ -75,7 +75,7 @@ class Launch:
             "server": {
                 "engine": server.engine.name,
                 "owned_by": server.owned_by,
-                "context_tokens": server.context_tokens,
+                "context_tokens": max(server.contexts.values(), default=None),
                 "forces_length": settings.force_length and bool(server.engine.force),
                 "fresh_cache": server.engine.fresh_cache if settings.fresh_cache else None,
             },

@@ -32,7 +32,7 @@ class Server:
     engine: Engine
     model: str | None  # for rows that name none
     owned_by: str | None
-    context_tokens: int | None
+    contexts: dict[str | None, int]  # by the rows' `model`, where the server says
 
 
 def identify_server(route: Route, settings: Settings, survey: Survey, notify: Callable[[str], None]) -> Server:
@@ -40,26 +40,35 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
     model = settings.model or settings.extra_body.get("model")
     if model is None and None in survey.models:
         model = _only_model(listing, route, notify)
+    elif settings.model and None not in survey.models:
+        notify("--model is for rows that name none, and every row of this trace names its own. Those are sent.")
+        model = None
     wanted = sorted({name or model for name in survey.models} - {None}, key=str)
     entries = [_entry_for(str(name), listing) for name in wanted]
+    found = {name: _entry_for(str(name or model), listing) for name in survey.models}
     entry = next(filter(None, [*entries, *listing.values()]), {})
     engine = engine_named(settings.engine or "") or (engine_of(entry) if entry else ENGINES["generic"])
     if listing and settings.check and not engine.any_model and None in entries:
         name = wanted[entries.index(None)]
         cure = "Pass one of those as --model" if name == model else "The trace's `model` column asks for it: load it"
-        raise InputError(f"{route.target.shown} has no model {name!r}, only {_names(listing)}. {cure} ({_NO_CHECK}).")
+        has = route.target.scrub(f"has no model {name!r}, only {_names(listing)}")
+        raise InputError(f"{route.target.shown} {has}. {cure} ({_NO_CHECK}).")
     if engine.base_model and (model is None or model in listing):
         model = engine.base_model
     owner = entry.get("owned_by")
-    contexts = [tokens for each in entries if (tokens := context_of(each or {}))]
-    return Server(engine, model, None if owner is None else str(owner), max(contexts, default=context_of(entry)))
+    # An adapter has its base model's context, and may not state it.
+    stated = {name: context_of(each or {}) for name, each in found.items()}
+    usual = max(filter(None, stated.values()), default=context_of(entry))
+    contexts = {name: tokens for name, own in stated.items() if (tokens := own or usual)}
+    return Server(engine, model, None if owner is None else route.target.scrub(str(owner)), contexts)
 
 
 def check_context(trace: TraceFile, server: Server) -> None:
-    if (context := server.context_tokens) is None:
-        return
-    over, longest = count_over(trace, context)
-    if over:
+    for context in sorted(set(server.contexts.values())):
+        models = [name for name, tokens in server.contexts.items() if tokens == context]
+        over, longest = count_over(trace, context, None if len(models) == len(server.contexts) else models)
+        if not over:
+            continue
         fitting = trace.path.with_name(f"{trace.path.stem}-fits.parquet")
         room = context - min(_TEMPLATE_TOKENS, context // 8)
         raise InputError(
@@ -107,7 +116,7 @@ def _listing(route: Route, check: bool) -> Listing:
             raise Unreachable(error)
         raise ReplayError(f"The server at {route.target.shown} answers {error}. {cure_for(error)}")
     try:
-        document = json.loads(route.target.scrub(answer.body.decode(errors="replace")))
+        document = json.loads(answer.body.decode(errors="replace"))
     except (ValueError, RecursionError):
         return {}
     entries = document.get("data") if isinstance(document, dict) else document
@@ -119,7 +128,8 @@ def _listing(route: Route, check: bool) -> Listing:
 def _only_model(listing: Listing, route: Route, notify: Callable[[str], None]) -> str | None:
     bases = [name for name, entry in listing.items() if not entry.get("parent")] or list(listing)  # not adapters
     if len(bases) > 1:
-        raise InputError(f"{route.target.shown} serves several models: {_names(listing)}. Choose one with --model.")
+        names = route.target.scrub(_names(listing))
+        raise InputError(f"{route.target.shown} serves several models: {names}. Choose one with --model.")
     if not bases:
         notify("The server lists no model, so the requests name none. If it needs one, pass --model.")
     return bases[0] if bases else None

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from replay.errors import InputError
@@ -68,6 +69,10 @@ class Settings:
     ray: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.extra_body, Mapping):
+            raise InputError("`extra_body` must be a dict of body fields, such as {'top_p': 0.9}.")
+        if not isinstance(self.headers, Mapping) or not all(isinstance(x, str) for x in chain(*self.headers.items())):
+            raise InputError("`headers` must be a dict of strings, such as {'X-Team': 'search'}.")
         _check_count("--workers", self.workers)
         _check_count("--warmup", self.warmup, least=0)
         _check_positive("--timeout", self.timeout_s)

@@ -77,10 +77,12 @@ def survey_trace(trace: TraceFile, load: Load) -> Survey:
     return Survey(rows, models, order, conversations, stretch, spacing_ns, first_ns, at_once, likely_streams)
 
 
-def count_over(trace: TraceFile, context_tokens: int) -> tuple[int, int]:
-    """How many requests do not fit the context, and the longest."""
+def count_over(trace: TraceFile, context_tokens: int, models: list[str | None] | None) -> tuple[int, int]:
+    """How many requests, for these models or for all, do not fit the context; and the longest."""
     totals = trace.integers("input_tokens")
     totals += trace.integers("output_tokens")
+    if models:
+        totals *= [name in models for batch in trace.batches(["model"]) for name in batch["model"].to_pylist()]
     return int((totals > context_tokens).sum()), int(totals.max())
 
 

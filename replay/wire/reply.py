@@ -153,8 +153,8 @@ class Reply:
         choice = event.choices[0]
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
-            if choice.finish_reason == "error":
-                raise StreamError("the finish reason is 'error'")
+            if choice.finish_reason in ("error", "abort"):  # vLLM and SGLang abort a request that they drop
+                raise StreamError(f"the finish reason is {choice.finish_reason!r}")
         return choice.output()
 
 

@@ -232,3 +232,29 @@ def test_the_servers_gauges_are_stored_on_the_runs_clock(serve, trace_of, run):
     gauges = metadata_of(run.path)["server_metrics"]
     assert 0 <= gauges["time_ns"][0] < row["end_ns"]
     assert (gauges["running"][0], gauges["waiting"][0], gauges["kv_cache"][0]) == (5, None, 0.25)
+
+
+def test_a_key_that_is_a_common_word_changes_no_model_or_engine(command, serve, trace_of, tmp_path):
+    server = serve(models=[{"id": "my-vllm-model", "owned_by": "vllm"}])
+    done = command(trace_of(1), server, "--fresh-cache", env={"OPENAI_API_KEY": "vllm"})
+    assert server.requests[0].body["model"] == "my-vllm-model" and "cache_salt" in server.requests[0].body
+    assert "my-vllm" not in done.stdout + done.stderr + json.dumps(metadata_of(tmp_path / "r.parquet"))
+
+
+def test_a_model_flag_that_no_row_needs_is_not_reported_as_the_model(command, serve, trace_of, tmp_path):
+    done = command(trace_of(2, model="m"), serve(), "--model", "nonesuch")
+    assert "every row" in done.stderr and "nonesuch" not in done.stdout
+
+
+def test_each_row_is_held_against_its_own_models_context(serve, trace_of, run):
+    server = serve(models=[{"id": "small", "max_model_len": 100}, {"id": "large", "max_model_len": 1000}])
+    with pytest.raises(replay.InputError, match=r"1 of the 2 requests .* 100 tokens"):
+        run(trace_of(model=["small", "large"], input_tokens=500), server)
+    assert not server.requests
+    assert len(run(trace_of(model=["small", "large"], input_tokens=[50, 500]), server)) == 2
+
+
+def test_an_overflow_that_names_the_limits_field_gets_the_cure_for_an_overflow(command, serve, trace_of):
+    said = "'max_completion_tokens' is too large for a context of 64 tokens"
+    server = serve(lambda exchange: exchange.answer(400, {"error": {"message": said}}))
+    assert "--max-total-tokens" in command(trace_of(arrival_ns=every(0.05, 40)), server, expect=1).stderr

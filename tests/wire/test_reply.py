@@ -105,3 +105,9 @@ def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general
     for name in ("chunk_ns", "text", "usage", "finish_reason", "done"):
         assert getattr(quick, name) == getattr(general, name)
     assert Reply().feed_plain(plain, [1, 2, 3]) == []
+
+
+@pytest.mark.parametrize("reason", ["error", "abort"])
+def test_a_reply_that_the_server_gave_up_is_no_success(reason):
+    with pytest.raises(StreamError, match=reason):
+        read(delta(content="a"), delta(reason), DONE)
