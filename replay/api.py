@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from replay.analyze import diff as diffing
 from replay.analyze import summary
 from replay.compile import trace as compiling
+from replay.errors import InputError
 from replay.run import driver
 from replay.run.hub import Watcher
 from replay.run.settings import DEFAULT_TIMEOUT_S, Load, Settings
@@ -119,20 +120,23 @@ def diff(
     b: PathLike | pa.Table,
     *,
     slo: str | None = None,
-    max_regression: Sequence[str] = (),
+    max_regression: str | Sequence[str] = (),
     allow_different: bool = False,
 ) -> dict[str, Any]:
     """What `replay diff --json` prints. Each side is a result or a folder of repeats."""
+    limits = [max_regression] if isinstance(max_regression, str) else max_regression
     with _as_file(a) as path_a, _as_file(b) as path_b:
-        return diffing.diff(path_a, path_b, slo=slo, max_regression=max_regression, allow_different=allow_different)
+        return diffing.diff(path_a, path_b, slo=slo, max_regression=limits, allow_different=allow_different)
 
 
 @contextlib.contextmanager
 def _as_file(source: PathLike | pa.Table) -> Iterator[Path]:
     """A table goes through a file, and so through the same checks as any other."""
-    if not isinstance(source, pa.Table):
+    if isinstance(source, str | os.PathLike):
         yield Path(source)
         return
+    if not isinstance(source, pa.Table):
+        raise InputError(f"A {type(source).__name__} is no path or Arrow table. Convert it with `pyarrow.table(...)`.")
     with tempfile.TemporaryDirectory(prefix="replay-") as folder:
         path = Path(folder, "table.parquet")
         pq.write_table(source, path)

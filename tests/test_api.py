@@ -53,3 +53,16 @@ def test_help_and_run_load_no_heavy_library(url, trace_of, tmp_path):
     heavy = {"transformers", "tokenizers", "datasets", "scipy", "ray", "plotly", "aiohttp"}
     assert not imported_by("--help") & (heavy | {"pyarrow", "numpy"})
     assert imported_by("run", trace_of(1), "--url", url, "-o", tmp_path / "r") & (heavy | {"pyarrow"}) == {"pyarrow"}
+
+
+def test_an_argument_of_the_wrong_kind_says_what_it_should_be(url, trace_of, tmp_path):
+    trace, result = trace_of(2), tmp_path / "r.parquet"
+    for wrong in ({"headers": ["A: b"]}, {"headers": {"A": 1}}, {"extra_body": '{"a": 1}'}):
+        with pytest.raises(replay.InputError, match="must be a dict"):
+            replay.run_trace(trace, result, url=url, **wrong)
+    table = replay.run_trace(trace, result, url=url)
+    with pytest.raises(replay.InputError, match="DataFrame is no path"):
+        replay.summarize(table.to_pandas())
+    with pytest.raises(replay.InputError, match="must be text"):
+        replay.summarize(table, slo={"ttft": "5ms"})
+    assert replay.diff(table, table, max_regression="median_e2el_ms=5%")["gate"]["limits"] == {"median_e2el_ms": 0.05}

@@ -141,11 +141,11 @@ class Rows:
         return values[~np.isnan(values)]
 
     def meets(self, slo: Slo) -> Mask:
-        """A reply with no output is judged by its end, and one with no TPOT meets any limit on that."""
+        """A reply whose tokens had no text is judged by its end, and one with no TPOT meets any limit on that."""
         due = np.where(np.isnan(self["scheduled_ns"]), self["sent_ns"], self["scheduled_ns"])
         stamps = self["first_token_ns"], self["last_token_ns"]
         first, last = (np.where(np.isnan(stamp), self["end_ns"], stamp) for stamp in stamps)
-        good = self.ok.copy()
+        good = self.ok & (self.tokens_out > 0)
         for felt, limit in ((first - due) / MS, slo.ttft_ms), (self.tpot, slo.tpot_ms), ((last - due) / MS, slo.e2e_ms):
             if limit is not None:
                 good &= ~(felt > limit)

@@ -22,6 +22,8 @@ class Slo:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if not isinstance(text, str):
+            raise InputError(f"`slo` must be text, such as {_EXAMPLE!r}.")
         limits: dict[str, float] = {}
         for part in text.lower().split(","):
             name, _, value = (piece.strip() for piece in part.partition("="))

@@ -43,8 +43,8 @@ def summarize(
 
 
 def summarize_run(file: TraceFile, layout: Layout, slo: Slo | None) -> dict[str, Any]:
-    outcomes, cache = Outcomes(file), Cache()
-    checks: list[Check] = [outcomes, cache, Timing(file), Replies(file), Prompts(file)]
+    outcomes, cache, replies = Outcomes(file), Cache(file), Replies(file)
+    checks: list[Check] = [outcomes, cache, Timing(file), replies, Prompts(file)]
     return {
         "path": str(file.path),
         **_measure([file], [layout], slo, checks),
@@ -54,7 +54,7 @@ def summarize_run(file: TraceFile, layout: Layout, slo: Slo | None) -> dict[str,
         "cache": cache.state,
         **{name: recorded(file, name) for name in ("settings", "server", "client", "stopped")},
         "warnings": [{"code": code, "message": message} for check in checks for code, message in check.warnings()],
-        "notes": cache.notes(),
+        "notes": cache.notes() + replies.notes(),
     }
 
 

@@ -26,7 +26,7 @@ def method_for(a: Sequence[Run], b: Sequence[Run]) -> str:
 
 
 def losing_side(a: Sequence[Run], b: Sequence[Run]) -> str | None:
-    """The side, if any, that failed or cut off clearly more of the requests that it tried."""
+    """The side, if any, that failed or cut off clearly more of its requests."""
     extra = _lost_share(b) - _lost_share(a)
     return "b" if extra > _MOST_EXTRA_LOSS["b"] else "a" if -extra > _MOST_EXTRA_LOSS["a"] else None
 
@@ -67,8 +67,15 @@ def judge(a: Sequence[Run], b: Sequence[Run], paired: bool) -> dict[str, Metric]
 
 
 def _lost_share(runs: Sequence[Run]) -> float:
-    tried = sum(run.summary["requests"] - run.summary["statuses"].get("unsent", 0) for run in runs)
-    return 1 - sum(int(run.summary["completed"]) for run in runs) / int(tried) if tried else 1
+    owed = sum(_requests_owed(run.summary) for run in runs)
+    return 1 - sum(int(run.summary["completed"]) for run in runs) / owed if owed else 1
+
+
+def _requests_owed(summary: dict[str, Any]) -> int:
+    """Those that it tried, or all if it was stopped by anything but `--duration`."""
+    stopped = summary["stopped"]
+    broken_off = isinstance(stopped, dict) and stopped.get("reason") != "duration"
+    return int(summary["requests"] - (0 if broken_off else summary["statuses"].get("unsent", 0)))
 
 
 def _values_and_change(*sides: list[Any]) -> Metric:

@@ -32,11 +32,15 @@ MaxRegression = Annotated[
 
 
 def takes(name: str, build: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Gives a command the flags of `build`, and passes it their result as its parameter `name`."""
+    """Gives a command the flags of `build`, and passes it their result as its parameter `name`.
+
+    A flag that the command declares itself is left to it.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        flags = inspect.signature(build).parameters
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+        declared = inspect.signature(command).parameters
+        flags = {flag: each for flag, each in inspect.signature(build).parameters.items() if flag not in declared}
+        own = [each for each in declared.values() if each.name != name]
         merged = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *flags.values())]
 
         @functools.wraps(command)
@@ -57,5 +61,6 @@ def share(flag: str, text: str) -> float:
     except ValueError:
         value = -1
     if not 0 <= value <= 1:
-        raise InputError(f"{flag} is {text!r}. Give a share, such as 5% or 0.05.")
+        example = f"{value:g}% or {value / 100:g}" if 1 < value <= 100 else "5% or 0.05"
+        raise InputError(f"{flag} is {text!r}. Give a share, such as {example}.")
     return value

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -47,6 +48,7 @@ def ab(
     output: Output,
     load: Load,
     settings: Settings,
+    model: Annotated[list[str] | None, option(MAIN, "NAME", "Once, or once for each --url. Default: its only.")] = None,
     runs: Annotated[int, option(MAIN, "N", "Runs on each server.", show_default=True)] = 5,
     fresh_cache: FreshCache = True,
     force: Force = False,
@@ -67,7 +69,12 @@ def ab(
 
     comparison = Comparison(len(urls), runs, load, slo, max_regression or ())
     tolerated = share("--max-error-rate", max_error_rate)
-    servers = [replace(settings, url=url, load=load, fresh_cache=fresh_cache) for url in urls]
+    if model and len(model) not in (1, len(urls)):
+        raise InputError(
+            f"--model is given {len(model)} times for {len(urls)} servers. Give it once, or once for each."
+        )
+    common = replace(settings, load=load, fresh_cache=fresh_cache)
+    servers = [replace(common, url=url, model=name) for url, name in zip(urls, cycle(model or [None]))]
     pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
     with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
         diffs = compare(study, comparison)

@@ -24,6 +24,8 @@ def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
             return f"No rate meets {goal}: too many miss it even when they have the server to themselves."
         return f"No rate that was run met {goal}, down to {_rates([failed])}."
     met = f"The server met {goal} at {_rates([best])}"
+    if _held_back(best):
+        met += f" (of which only {best.offered:.3g} came due)"
     if _found(bracket) or (failed and not bracket.unknown):
         assert failed
         how = "its queue grew" if failed.meets_slo else "it did not"
@@ -48,7 +50,14 @@ def queue_warning(level: Level) -> Iterator[dict[str, str]]:
 def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: bool) -> Iterator[tuple[str, str]]:
     bracket = Bracket.of(levels)
     best, failed = bracket.best, bracket.failed
-    if best and (requests - 1) / best.rate < _STEADY_LATENCIES * best.latency_s:
+    if best and _held_back(best):
+        yield (
+            "short_trace",
+            f"At {_rates([best])} only {best.offered:.3g} a second came due, because later turns wait for replies and "
+            "think times, which no rate shortens. So the server is known to take that many, not max_rate. Use a "
+            "trace whose arrivals last many times as long as a conversation.",
+        )
+    elif best and (requests - 1) / best.rate < _STEADY_LATENCIES * best.latency_s:
         yield (
             "short_trace",
             f"At {_rates([best])} the trace is sent in {(requests - 1) / best.rate:.3g} s and a request takes "
@@ -106,6 +115,10 @@ def throughput_conclusion(levels: Sequence[Summary], load: str, lagged: Sequence
     among = " of the levels where the client kept up" if any(lagged) else ""
     tokens = top["output_throughput"] or 0
     return f"The highest throughput{among} was {tokens:,.0f} output tokens/s, at {load} {top[load]:g}."
+
+
+def _held_back(level: Level) -> bool:
+    return 0 < level.offered * PROMISED < level.rate
 
 
 def _found(bracket: Bracket) -> bool:

@@ -44,6 +44,7 @@ class Level:
     latency_s: float  # of a typical request
     at_once: bool  # no higher rate would have been harder on the server
     beyond_reach: bool  # too many missed though they had the server to themselves
+    offered: float  # requests a second that came due; later turns wait for their conversations, whatever the rate
 
     @property
     def held(self) -> bool:
@@ -77,6 +78,7 @@ def assess(rate: float, course: Course, goal: Goal, lagged: bool = False, cut: b
         latency_s=float(np.median(latencies_s)),
         at_once=_as_if_at_once(course, goal.slo, (requests - 1) / rate, float(latencies_s.min())),
         beyond_reach=bool((course.blamed & _alone(course)).sum() > goal.misses_allowed(requests)),
+        offered=float((np.isfinite(course.due_s).sum() - 1) / max(np.nanmax(course.due_s) - start_s, 1e-9)),
     )
 
 

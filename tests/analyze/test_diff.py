@@ -9,7 +9,7 @@ from replay.analyze import statistics
 from replay.analyze.diff import diff
 from replay.analyze.summary import summarize
 from replay.errors import InputError
-from tests.analyze.results import failed, row, varied, write
+from tests.analyze.results import failed, row, unsent, varied, write
 
 
 @pytest.fixture
@@ -228,3 +228,10 @@ def test_pairs_show_where_the_change_lives(compare):
     assert {group["group"]: group["ttft"] for group in pairs["by"]["tag"]} == {"x": 0, "y": 0.5}
     assert (pairs["moved_most"][0]["request_id"], pairs["moved_most"][0]["ttft_ms"]) == (7, {"a": 100, "b": 400})
     assert (pairs["outputs_differ"], pairs["outputs_compared"]) == (9, 80)
+
+
+@pytest.mark.parametrize(("reason", "passed"), [("interrupted", False), ("recovered", False), ("duration", True)])
+def test_a_run_that_was_broken_off_between_two_requests_fails_the_gate(compare, reason, passed):
+    whole = [row(i) for i in range(60)]
+    cut, metadata = whole[:30] + [unsent(i) for i in range(30, 60)], (None, {"stopped": {"reason": reason}})
+    assert compare(whole, cut, metadata, max_regression=["median_ttft_ms=5%"])["gate"]["passed"] is passed

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replay.analyze.summary import summarize
-from tests.analyze.results import failed, row, unsent, write
+from tests.analyze.results import failed, ns, row, unsent, write
 
 LENGTHS = np.random.default_rng(0).integers(5, 400, 200).tolist()
 
@@ -36,7 +36,16 @@ def bursts(every_ms, size, tokens=40):
 
 TOOLS = '{"tools": [{"function": {"description": "%s"}}]}' % ("Looks it up. " * 100)
 
+
+def ending(i, after_ms, events):
+    """A reply of 40 tokens whose response ends so long after its last event."""
+    at = [100 + 10 * k for k in range(events)]
+    return {"tokens": 40, "at": at, "end_ns": ns(100 * i + at[-1] + after_ms)}
+
+
 CLEAN = {
+    "a slow end after the last token": run(lambda i: ending(i, 300, events=40)),
+    "tokens held back into fewer events": run(lambda i: ending(i, 15, events=20)),
     "a plain run": run(),
     "one request": run(n=1),
     "the stamp bound of a calm run": run(stamp_error=3, ttft=5, gap=2),
@@ -66,6 +75,8 @@ CLEAN = {
 }
 
 WARNED = {
+    "half the tokens had no text": ("silent_tokens", run(lambda i: ending(i, 200, events=20))),
+    "nothing came": ("length_mismatch no_usage", run(at=[], server_output_tokens=None, finish_reason=None)),
     "a stall of sends": ("client_lag", run(lambda i: {"lag": 200 * (i == 7)}, ttft=9000)),
     "the tail of a stall": ("client_lag", run(lambda i: {"lag": 70 * (i == 7)})),
     "a stall of reads": ("client_lag", run(lambda i: {"stamp_error": 190 if i == 7 else 1})),
@@ -168,3 +179,13 @@ def test_an_unknown_cache_state_is_a_note_and_no_warning(tmp_path, rows):
     summary = summarize(write(tmp_path / "result.parquet", rows))
     assert (summary["cache"], summary["warnings"]) == ("unknown", [])
     assert "cache state is unknown" in summary["notes"][0]
+
+
+def test_tokens_that_share_events_get_a_note(tmp_path):
+    packed, single = (summarize(write(tmp_path / "r", run(lambda i, n=n: ending(i, 0, n)))) for n in (20, 40))
+    assert "2.0 tokens an event" in packed["notes"][0] and not single["notes"]
+
+
+def test_a_reply_of_no_tokens_misses_the_slo(tmp_path):
+    rows = [row(0), row(1, at=[], server_output_tokens=1), row(2, at=[], server_output_tokens=None)]
+    assert summarize(write(tmp_path / "r", rows), slo="ttft=1s")["slo_attainment"] == 2 / 3

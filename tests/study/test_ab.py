@@ -81,3 +81,11 @@ def test_bad_flags_are_refused_before_anything_is_sent(serve, trace_of, tmp_path
     servers = [server] * (2 if flags else 1)
     assert cure in cli("ab", trace_of(3), *urls(*servers), "-o", tmp_path / "ab", *flags, expect=2).stderr
     assert not server.requests
+
+
+def test_each_server_may_have_a_model_of_its_own(serve, trace_of, tmp_path):
+    a, b = (serve(models=[{"id": name}, {"id": "other"}]) for name in ("old", "new"))
+    command = "ab", trace_of(2), *urls(a, b), "-o", tmp_path / "ab", "--runs", 1, "--model", "old", "--model", "new"
+    assert "3 times for 2" in cli(*command, "--model", "other", expect=2).stderr
+    cli(*command)
+    assert [each.body["model"] for each in a.requests + b.requests] == ["old", "old", "new", "new"]

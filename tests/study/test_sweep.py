@@ -110,7 +110,7 @@ def test_a_stalled_client_fails_no_level_unless_the_server_clearly_did(serve, tr
         (["--rate", "1", "--concurrency", "1"], "Give one of them"),
         (["--concurrency", "1.5"], "whole numbers"),
         (["--rate", "1,inf"], "finite"),
-        (["--slo", "ttft=1s", "--attainment", "99"], "95%"),
+        (["--slo", "ttft=1s", "--attainment", "99"], "99% or 0.99"),
         (["--rate", "1", "--slo", "fast"], "ttft=500ms"),
     ],
 )
@@ -118,3 +118,11 @@ def test_bad_flags_are_refused_before_anything_is_sent(serve, sweep, trace_of, f
     server = serve()
     assert cure in sweep(trace_of(3), server, *flags, expect=2)
     assert not server.gets
+
+
+def test_a_rate_that_think_times_hold_back_is_not_taken_for_the_servers(serve, sweep, trace_of):
+    talks = {"session_id": [i // 2 for i in range(20)], "turn": [0, 1] * 10, "think_ns": [0, 10**9] * 10}
+    document = sweep(trace_of(**talks), serve(), "--slo", "ttft=20s", "--rate", 200)
+    said = [warning["message"] for warning in document["warnings"] if warning["code"] == "short_trace"]
+    assert document["max_rate"] is None or ("came due" in said[0] and "came due" in document["conclusion"])
+    assert document["max_rate"] or "client_limit" in codes(document)

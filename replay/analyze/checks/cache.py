@@ -7,9 +7,12 @@ import numpy as np
 
 from replay.analyze.checks.prompts import TEMPLATE_TOKENS
 from replay.analyze.rows import Rows
+from replay.analyze.runs import recorded
+from replay.trace.read import TraceFile
 
 _CHANCE_TOKENS = 4  # unrelated prompts often open with the same few words
 _BLOCK_TOKENS = 16
+_AVOID = "Run again with `--fresh-cache` or"
 _WARM_SHARE = 0.05  # of the tokens that no earlier prompt of the trace holds
 
 
@@ -18,7 +21,8 @@ class Cache:
 
     columns = ("cached_tokens", "prefix_tokens")
 
-    def __init__(self) -> None:
+    def __init__(self, file: TraceFile) -> None:
+        self._avoided, self._compiled = recorded(file, "server", "fresh_cache"), recorded(file, "recipe")
         self._counts: Counter[str] = Counter()
 
     def add(self, rows: Rows) -> None:
@@ -54,20 +58,23 @@ class Cache:
     def notes(self) -> list[str]:
         if self.state != "unknown":
             return []
-        why = (
-            "the file does not say how much its prompts repeat each other (`prefix_tokens`)"
-            if self._counts["reported"]
-            else "the server did not report `cached_tokens`"
-        )
+        if not self._counts["reported"]:
+            why = "the server did not report `cached_tokens`"
+        elif not self._counts["judged"]:
+            why = "it shows only in first turns of a known length, and the file has none"
+        else:
+            why = "the file does not say how much its prompts repeat each other (`prefix_tokens`)"
         return [f"The cache state is unknown: {why}. If it had seen these prompts before, TTFT is too good."]
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         counts = self._counts
         if self.state == "warm":
+            cure = f"It may have ignored `{self._avoided}`. Run again with" if self._avoided else _AVOID
+            edited = "" if self._compiled else " If an edit made prompts repeat, `replay convert` counts that reuse."
             yield (
                 "warm_cache",
                 f"The server's prefix cache was warm: {counts['hits']:,} of {counts['judged']:,} opening prompts found "
                 f"{counts['hit_tokens']:,} more tokens cached than the trace's own reuse and a chat template explain. "
-                "TTFT and throughput look better than they would on new prompts. Run again with `--fresh-cache` or "
-                "`--salt TEXT`, or restart the server.",
+                f"TTFT and throughput look better than they would on new prompts. {cure} `--salt TEXT`, or restart "
+                f"the server.{edited}",
             )

@@ -1,13 +1,17 @@
-"""`length_mismatch` and `no_usage`: replies that are not of the length asked for, or not known to be."""
+"""`length_mismatch`, `no_usage` and `silent_tokens`: replies whose tokens are not those asked for, or not all seen."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.rows import Rows
+from replay.analyze.rows import Mask, Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
+
+_SILENT_SHARE = 0.1  # of a reply's tokens, of its decode time, and of the replies
+_LEAST_SILENCE_MS = 20
+_PACKED = 1.5  # tokens an event
 
 
 class Replies:
@@ -21,16 +25,28 @@ class Replies:
         asked, got = rows["output_tokens"], rows.tokens_out
         # An event holds one token or more, so too few events prove nothing unless the server also stopped by itself.
         known_short = rows.has_usage | rows.among("finish_reason", "stop", "tool_calls", "content_filter")
+        known_short |= (rows.events == 0) & ~rows.among("finish_reason", "length")
         found = {
             "ok": rows.ok,
             "shorter": (got < asked) & known_short,
             "longer": got > asked,
             "no_usage": ~rows.has_usage,
             "doubtful": (got < asked) & ~known_short,
+            "silent": _ended_in_silence(rows),
+            "events": rows.events,
             "asked": asked,
             "got": got,
         }
         self._counts.update({name: int(np.sum(values[rows.ok])) for name, values in found.items()})
+
+    def notes(self) -> list[str]:
+        counts = self._counts
+        if not 0 < counts["events"] * _PACKED <= counts["got"] or self._often_silent():
+            return []
+        return [
+            f"The server counted {counts['got'] / counts['events']:.1f} tokens an event, so ITL is not per token. If "
+            "it never streamed some of them, such as hidden reasoning, TPOT is too low."
+        ]
 
     def warnings(self) -> Iterator[tuple[str, str]]:
         counts = self._counts
@@ -56,3 +72,23 @@ class Replies:
                 f"{doubt if counts['doubtful'] else ''} Make the server, or its proxy, obey "
                 "`stream_options.include_usage`.",
             )
+        if self._often_silent():
+            yield (
+                "silent_tokens",
+                f"{counts['silent']:,} of {counts['ok']:,} replies went on well after their last text, and the server "
+                "counted tokens that no event showed. Special tokens have no text, and a model may write them when "
+                "forced past its end. TPOT and E2E stop at the last text, so they are too low; TTFT and throughput "
+                """hold. On vLLM or SGLang, pass --extra-body '{"skip_special_tokens": false}'.""",
+            )
+
+    def _often_silent(self) -> bool:
+        return self._counts["silent"] >= max(_SILENT_SHARE * self._counts["ok"], 1)
+
+
+def _ended_in_silence(rows: Rows) -> Mask:
+    """The time after the last event fits the tokens that had none. Several tokens an event leave no such time."""
+    unseen, silence_ms = rows.tokens_out - rows.events, rows.ms("last_token_ns", "end_ns")
+    decode_ms = rows.ms("first_token_ns", "last_token_ns")
+    least_ms = np.maximum(unseen * decode_ms / np.maximum(rows.gaps, 1) / 2, _SILENT_SHARE * decode_ms)
+    steady = rows.gaps > 0
+    return steady & (unseen >= _SILENT_SHARE * rows.tokens_out) & (silence_ms > np.maximum(least_ms, _LEAST_SILENCE_MS))
