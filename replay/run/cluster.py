@@ -58,6 +58,7 @@ class _RemoteWorker:
         self.name = f"on {address}"
         self._call: Any = None  # the relay call under way
         self._ray, self._actor = ray, actor
+        self._losses = (ray.exceptions.RayError, OSError)  # the second, when Ray dies on the driver's own node
         self._unsent = bytearray()
         self.clock_offset_ns, self._uncertainty_ns = self._compare_clocks()
 
@@ -65,11 +66,11 @@ class _RemoteWorker:
         self._unsent += outgoing
         received: bytes | None = b""
         if self._call:
-            if not self._ray.wait([self._call], timeout=0)[0]:
-                return b""
             try:
+                if not self._ray.wait([self._call], timeout=0)[0]:
+                    return b""
                 received = self._ray.get(self._call)
-            except self._ray.exceptions.RayError:
+            except self._losses:
                 raise Lost("its actor or node died") from None
         if received is None:
             raise Lost
@@ -81,7 +82,7 @@ class _RemoteWorker:
         """How far its times may be from the driver's, with any drift since the start."""
         try:
             offset_ns, uncertainty_ns = self._compare_clocks()
-        except self._ray.exceptions.RayError:
+        except self._losses:
             return self._uncertainty_ns
         return max(self._uncertainty_ns, abs(offset_ns - self.clock_offset_ns) + uncertainty_ns)
 
