@@ -89,6 +89,8 @@ def test_a_pages_commands_work_in_order(page, here, earlier_work, tmp_path):
     shutil.copytree(earlier_work, tmp_path, ignore=shutil.ignore_patterns(*ignored), dirs_exist_ok=True)
     for line in commands_in(page):
         _, *args = shlex.split(here(line), comments=True)
+        if "--ray" in args:
+            pytest.importorskip("ray")
         if args[0] == "sim":
             with start_cli(*args) as server:
                 url = server.stdout.readline()
