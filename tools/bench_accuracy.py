@@ -193,6 +193,10 @@ def median_of(runs: list[dict[str, float]]) -> dict[str, float]:
     return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
 
 
+def witness_is_limit(typical: dict[str, float]) -> bool:
+    return typical["server_busy"] > 0.9 or typical["server_late"] > GAP_MS / 2
+
+
 def table_row(workload: Workload, client: str, runs: list[dict[str, float]], repeats: int) -> str:
     if not runs:
         return f"| {workload.name} | {client} | | | | | | every run failed |"
@@ -200,7 +204,7 @@ def table_row(workload: Workload, client: str, runs: list[dict[str, float]], rep
     cells = [f"{typical[key]:.3f} ({max(run[key] for run in runs):.3f})" for key in ("ttft", "send", "last")]
     cells += ["" if math.isnan(typical["cpu"]) else f"{typical['cpu']:.1f}", f"{typical['memory']:.0f}"]
     notes = [f"{repeats - len(runs)} failed"] * (len(runs) < repeats)
-    if typical["server_busy"] > 0.9 or typical["server_late"] > GAP_MS / 2:
+    if witness_is_limit(typical):
         notes.append(
             f"the witness is the limit: {typical['server_busy']:.0%} busy, {typical['server_late']:.1f} ms late"
         )
@@ -248,7 +252,7 @@ def main() -> None:
             for client, its in runs.items():
                 print(table_row(load, client, its, args.repeats), flush=True)
                 worst = max(map(median_of(its).get, ("ttft", "send"))) if its else math.inf
-                if load in ladder and worst < HELD_MS:
+                if load in ladder and worst < HELD_MS and not witness_is_limit(median_of(its)):
                     held[client] = load.name
                 if worst > 100 * HELD_MS:
                     hopeless.add(client)

@@ -25,8 +25,11 @@ def encoded(made, name):
 
 def shared_starts(prompts):
     """For each prompt, its longest start in common with an earlier one."""
-    common = os.path.commonprefix
-    return [max((len(common([one, other])) for other in prompts[:i]), default=0) for i, one in enumerate(prompts)]
+
+    def common(one, other):
+        return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+    return [max((common(one, other) for other in prompts[:i]), default=0) for i, one in enumerate(prompts)]
 
 
 def sharegpt(*texts, first="human"):
