@@ -44,22 +44,22 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
         notify("--model is for rows that name none, and every row of this trace names its own. Those are sent.")
         model = None
     wanted = sorted({name or model for name in survey.models} - {None}, key=str)
-    entries = [_entry_for(str(name), listing) for name in wanted]
-    found = {name: _entry_for(str(name or model), listing) for name in survey.models}
-    entry = next(filter(None, [*entries, *listing.values()]), {})
+    entries = {name: _entry_for(str(name), listing) for name in wanted}
+    entry = next(filter(None, [*entries.values(), *listing.values()]), {})
     engine = engine_named(settings.engine or "") or (engine_of(entry) if entry else ENGINES["generic"])
-    if listing and settings.check and not engine.any_model and None in entries:
-        name = wanted[entries.index(None)]
+    unlisted = [name for name in wanted if entries[name] is None]
+    if listing and settings.check and not engine.any_model and unlisted:
+        name = unlisted[0]
         cure = "Pass one of those as --model" if name == model else "The trace's `model` column asks for it: load it"
         has = route.target.scrub(f"has no model {name!r}, only {_names(listing)}")
         raise InputError(f"{route.target.shown} {has}. {cure} ({_NO_CHECK}).")
+    # An adapter has its base model's context, and may not state it.
+    stated = {name: context_of(entries.get(name or model) or {}) for name in survey.models}
+    usual = max(filter(None, stated.values()), default=context_of(entry))
+    contexts = {name: tokens for name, own in stated.items() if (tokens := own or usual)}
     if engine.base_model and (model is None or model in listing):
         model = engine.base_model
     owner = entry.get("owned_by")
-    # An adapter has its base model's context, and may not state it.
-    stated = {name: context_of(each or {}) for name, each in found.items()}
-    usual = max(filter(None, stated.values()), default=context_of(entry))
-    contexts = {name: tokens for name, own in stated.items() if (tokens := own or usual)}
     return Server(engine, model, None if owner is None else route.target.scrub(str(owner)), contexts)
 
 

@@ -12,7 +12,6 @@ from replay.trace.read import TraceFile
 
 _CHANCE_TOKENS = 4  # unrelated prompts often open with the same few words
 _BLOCK_TOKENS = 16
-_AVOID = "Run again with `--fresh-cache` or"
 _WARM_SHARE = 0.05  # of the tokens that no earlier prompt of the trace holds
 
 
@@ -69,12 +68,15 @@ class Cache:
     def warnings(self) -> Iterator[tuple[str, str]]:
         counts = self._counts
         if self.state == "warm":
-            cure = f"It may have ignored `{self._avoided}`. Run again with" if self._avoided else _AVOID
+            cure = (
+                f"It may have ignored `{self._avoided}`. Run again with `--salt TEXT`, or restart the server."
+                if self._avoided
+                else "Run again with `--fresh-cache` or `--salt TEXT`, or restart the server."
+            )
             edited = "" if self._compiled else " If an edit made prompts repeat, `replay convert` counts that reuse."
             yield (
                 "warm_cache",
                 f"The server's prefix cache was warm: {counts['hits']:,} of {counts['judged']:,} opening prompts found "
                 f"{counts['hit_tokens']:,} more tokens cached than the trace's own reuse and a chat template explain. "
-                f"TTFT and throughput look better than they would on new prompts. {cure} `--salt TEXT`, or restart "
-                f"the server.{edited}",
+                f"TTFT and throughput look better than they would on new prompts. {cure}{edited}",
             )

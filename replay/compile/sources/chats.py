@@ -102,9 +102,10 @@ def _exchanges(parts: list[Part], extra: str | None, reading: Reading) -> Conver
     else:
         remarks["Later user turns, which only --turns all sends: {}."] += sum(i > chosen[0] for i in asked)
         del chosen[1:]
-    remarks["Replies whose recorded reasoning is not in their output length; --output-tokens sets it: {}."] += sum(
-        _has_reasoning(replies[index]) for index in chosen if index in replies and not reading.traffic.output_tokens
-    )
+    if not reading.traffic.output_tokens:
+        remarks["Replies whose recorded reasoning is not in their output length; --output-tokens sets it: {}."] += sum(
+            _has_reasoning(replies[index]) for index in chosen
+        )
     opening = [part for part in parts[: chosen[0]] if part.role in _SETTING and _says_something(part)]
     dropped = chosen[0] - len(opening)
     remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0

@@ -80,9 +80,8 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
         stated = unit_in(binding["time"][-1]) if "time" in binding else None
         unit = traffic.time_unit or stated or (None if "time" in traffic.columns else found.time_unit)
         tally.remarks[_how_it_is_read(found, binding, unit, reading.block_tokens)] = 1
-        if found in GENERIC and (
-            unused := [key for key in keys if key and key not in {k for k, *_ in binding.values()}]
-        ):
+        used = {key for key, *_ in binding.values()}
+        if found in GENERIC and (unused := [key for key in keys if key and key not in used]):
             tally.remarks[f"Columns that are not used: {', '.join(map(shown, unused[:12]))}. See --column."] = 1
         if "time" not in binding and "time" not in traffic.columns and "timestamp" in map(plain, keys):
             tally.remarks["Its timestamps are not used as arrivals; --column time=timestamp would do so."] = 1
