@@ -12,13 +12,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.analyze import diff as diffing
-from replay.analyze import summary
+from replay.analyze.diff import comparison as diffing
+from replay.analyze.report import summary
 from replay.compile import trace as compiling
-from replay.errors import InputError
+from replay.errors import InputError, as_keyword, spell
 from replay.run import driver
-from replay.run.hub import Watcher
-from replay.run.settings import DEFAULT_TIMEOUT_S, Load, Settings
+from replay.run.workers.coordinator import Watcher
+from replay.settings import DEFAULT_TIMEOUT_S, Load, Settings
 from replay.trace.read import TraceFile
 from replay.trace.schema import METADATA_KEY
 
@@ -31,7 +31,7 @@ def compile_trace(recipe: PathLike | Mapping[str, Any], output: PathLike, *, for
     """Writes the trace of a recipe, a TOML file or a mapping of the same shape, and returns its path."""
     compiled = compiling.compile_trace(recipe, output, force=force)
     for note in compiled.notes:
-        _log.warning(note)
+        _note(note)
     return compiled.path
 
 
@@ -101,7 +101,7 @@ def run_trace(
         ray=ray,
     )
     with _as_file(trace) as path:
-        stopped = driver.run(path, Path(output), settings, Watcher(notify=_log.warning), force)["stopped"]
+        stopped = driver.run(path, Path(output), settings, Watcher(notify=_note), force)["stopped"]
     if stopped and stopped["reason"] == "interrupted":
         raise KeyboardInterrupt
     if stopped:
@@ -127,6 +127,10 @@ def diff(
     limits = [max_regression] if isinstance(max_regression, str) else max_regression
     with _as_file(a) as path_a, _as_file(b) as path_b:
         return diffing.diff(path_a, path_b, slo=slo, max_regression=limits, allow_different=allow_different)
+
+
+def _note(message: str) -> None:
+    _log.warning(spell(message, as_keyword))
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def measure(label: str, *arguments: object) -> Cost:
 def compare_with_encoding(trace: Path, tokenizer_name: str, every: int, compiling: Cost) -> None:
     """Encodes prompts in batches, on all cores, by the tokenizer's fastest call, and checks their lengths too."""
     # Imported late: a child's peak memory starts from its parent's.
-    from replay.compile.tokenizer import load_tokenizer
+    from replay.compile.text.tokenizer import load_tokenizer
     from replay.trace.read import TraceFile
 
     tokenizer, file = load_tokenizer(tokenizer_name), TraceFile(trace)

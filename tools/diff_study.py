@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.stats import binomtest
 
-from replay.analyze.diff import diff
-from replay.analyze.verdicts import HEADLINE
+from replay.analyze.diff.comparison import diff
+from replay.analyze.diff.verdicts import HEADLINE
 from replay.trace.schema import RESULT_SCHEMA
 
 REQUESTS = 200

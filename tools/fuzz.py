@@ -16,14 +16,14 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["replay"]):
-    from replay.analyze.gate import parse_limits
+    from replay.analyze.diff.gate import parse_limits
     from replay.analyze.slo import Slo
     from replay.compile import draws
     from replay.compile.recipe import checked_recipe, read_recipe
     from replay.compile.trace import compile_trace
     from replay.errors import InputError
+    from replay.net.kernel.response import Response
     from replay.run.gauges import parse_gauges
-    from replay.run.response import Response
     from replay.trace.read import TraceFile
     from replay.trace.result import recover
     from replay.wire.reply import Reply, message_in

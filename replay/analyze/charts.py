@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from replay.analyze.diff.pairs import pair_up
 from replay.analyze.distribution import Tally
-from replay.analyze.pairs import pair_up
+from replay.analyze.metrics import METRIC_COLUMNS, Floats, Integers, Mask, read_rows
 from replay.analyze.requests import Records, Requests, load_requests
-from replay.analyze.rows import METRIC_COLUMNS, Floats, Integers, Mask, read_rows
 from replay.analyze.runs import open_runs, recorded
 from replay.trace.read import TraceFile
 

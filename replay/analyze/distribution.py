@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from replay.analyze.rows import Floats, Integers
+from replay.analyze.metrics import Floats, Integers
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 STATISTICS = ("mean", "std", "min", *QUANTILES, "max")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay.analyze.groups import NO_TAG
-from replay.analyze.rows import METRIC_COLUMNS, read_rows
+from replay.analyze.metrics import METRIC_COLUMNS, read_rows
+from replay.analyze.report.groups import NO_TAG
 from replay.analyze.slo import Slo
 from replay.trace.read import TraceFile
 

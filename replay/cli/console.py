@@ -4,11 +4,12 @@ import json
 import sys
 from typing import Any
 
+from replay.errors import as_flag, spell
 from replay.printable import printable
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(spell(message, as_flag)), file=sys.stderr, flush=True)
 
 
 def print_json(document: Any) -> None:

@@ -26,14 +26,14 @@ def demo(
     ),
 ) -> None:
     """See it all work offline: one trace, two simulated servers, and their diff."""
-    from replay.analyze.diff import diff
+    from replay.analyze.diff.comparison import diff
     from replay.cli.live import live_view
     from replay.compile.trace import compile_trace
     from replay.render.diff import metrics_table
     from replay.render.html import write_diff_html
     from replay.render.terminal import print_caveats, print_line, print_table
     from replay.run.driver import run
-    from replay.run.settings import Settings
+    from replay.settings import Settings
     from replay.sim.child import simulated_server
     from replay.study.folder import open_folder
 

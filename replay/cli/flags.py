@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from replay import units
 from replay.errors import InputError
 
 MAIN = None  # the first panel of a command's help
@@ -57,10 +58,6 @@ def takes(name: str, build: Callable[..., Any]) -> Callable[[Callable[..., None]
 
 def share(flag: str, text: str) -> float:
     try:
-        value = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
-    except ValueError:
-        value = -1
-    if not 0 <= value <= 1:
-        example = f"{value:g}% or {value / 100:g}" if 1 < value <= 100 else "5% or 0.05"
-        raise InputError(f"{flag} is {text!r}. Give a share, such as {example}.")
-    return value
+        return units.share(text)
+    except ValueError as error:
+        raise InputError(f"{flag} is {text!r}. {error}.") from None

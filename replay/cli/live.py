@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from replay.cli.console import say
 
 if TYPE_CHECKING:
-    from replay.run.hub import Progress, Watcher
-    from replay.run.messages import Timing
+    from replay.run.shard.messages import Timing
+    from replay.run.workers.coordinator import Progress, Watcher
 
 _FRAME_S = 0.25
 _LINE_S = 5.0
@@ -24,7 +24,7 @@ _BAR = 24
 @contextlib.contextmanager
 def live_view() -> Iterator["Watcher"]:
     """Redrawn in place on a terminal; elsewhere, a plain line every few seconds."""
-    from replay.run.hub import Watcher
+    from replay.run.workers.coordinator import Watcher
 
     view = _View(sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
     try:

@@ -47,5 +47,5 @@ def main() -> None:
     try:
         app(prog_name="replay")
     except ReplayError as error:
-        say(f"error: {error}")
+        say(f"error: {error.message}")
         sys.exit(error.exit_code)

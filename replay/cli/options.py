@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from replay.cli.flags import option
 from replay.errors import InputError
-from replay.run.settings import DEFAULT_TIMEOUT_S, Load, Settings
+from replay.settings import DEFAULT_TIMEOUT_S, Load, Settings
 from replay.wire.engines import ENGINES
 
 _LOAD, _REQUESTS, _SERVER, _CLIENT = "Load (default: the trace's own times)", "Requests", "Server", "Client"

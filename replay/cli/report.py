@@ -26,7 +26,7 @@ def report(
     force: Force = False,
 ) -> None:
     """Show a result's latency, throughput and warnings."""
-    from replay.analyze.summary import summarize
+    from replay.analyze.report.summary import summarize
     from replay.render.csv import write_csv
     from replay.render.html import write_report_html
     from replay.render.report import print_report
@@ -60,7 +60,7 @@ def diff(
     force: Force = False,
 ) -> None:
     """Say whether B is slower than A, by how much, where, and how sure that is."""
-    from replay.analyze.diff import diff
+    from replay.analyze.diff.comparison import diff
     from replay.render.diff import gate_sentence, print_diff
     from replay.render.html import write_diff_html
     from replay.render.markdown import diff_markdown

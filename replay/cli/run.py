@@ -10,7 +10,7 @@ from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, Force, Json, MaxErrorRate, Trace, Url, option, share, takes
 from replay.cli.options import load_flags, settings_flags
 from replay.errors import ReplayError
-from replay.run.settings import Load, Settings
+from replay.settings import Load, Settings
 
 app = typer.Typer()
 
@@ -69,7 +69,7 @@ def recover(
 
 
 def _show(result: Path, as_json: bool) -> dict[str, Any]:
-    from replay.analyze.summary import summarize
+    from replay.analyze.report.summary import summarize
     from replay.render.report import print_report
     from replay.render.terminal import print_caveats
 

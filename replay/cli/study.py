@@ -25,7 +25,7 @@ from replay.cli.flags import (
 )
 from replay.cli.options import load_flags, settings_flags
 from replay.errors import InputError, ReplayError
-from replay.run.settings import Load, Settings
+from replay.settings import Load, Settings
 
 if TYPE_CHECKING:
     from replay.study.runner import Study

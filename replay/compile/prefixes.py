@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay.compile.spool import Spool
-from replay.compile.tokenizer import Ids
+from replay.compile.text.tokenizer import Ids
 
 _Edge = tuple[int, int, int]  # its tokens' offset in the spool, their count, and the node that it leads to
 

@@ -16,8 +16,8 @@ from replay.compile.recipe import Traffic, flag, window_ns
 from replay.compile.shaping import generated, shaped
 from replay.compile.sources.read import read_source
 from replay.compile.spool import Spool
-from replay.compile.text import Prose, Words, despite_broken_rule
-from replay.compile.tokenizer import Ids
+from replay.compile.text.generator import Prose, Words, despite_broken_rule
+from replay.compile.text.tokenizer import Ids
 from replay.errors import InputError
 
 _BATCH = 128

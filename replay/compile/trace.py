@@ -19,9 +19,9 @@ from replay.compile.rows import row_batches
 from replay.compile.selection import Selection
 from replay.compile.sources.traces import is_counted, is_trace, tokenizer_of
 from replay.compile.spool import Spool
-from replay.compile.text import Prose, Words, despite_broken_rule
+from replay.compile.text.generator import Prose, Words, despite_broken_rule
+from replay.compile.text.tokenizer import WORDS, Tokenizer, load_tokenizer
 from replay.compile.timeline import Entry, apportion, timeline
-from replay.compile.tokenizer import WORDS, Tokenizer, load_tokenizer
 from replay.errors import InputError, ReplayError
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile

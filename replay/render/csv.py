@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.rows import METRIC_COLUMNS, Floats, Rows, read_rows
+from replay.analyze.metrics import METRIC_COLUMNS, Floats, Rows, read_rows
 from replay.analyze.runs import open_runs
 from replay.analyze.slo import Slo
 from replay.printable import printable

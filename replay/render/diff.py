@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from replay.analyze.diff import metric_name
+from replay.analyze.diff.comparison import metric_name
 from replay.render.report import describe, errors_table
 from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number
 from replay.render.terminal import print_caveats, print_line, print_table

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from replay.analyze.charts import diff_charts, run_charts
+from replay.analyze.diff.verdicts import LEAST_CHANGE
 from replay.analyze.slo import Slo
-from replay.analyze.verdicts import LEAST_CHANGE
 from replay.render import page, plots
 from replay.render.diff import Diff, detail_tables, facts, gate_sentence, metrics_table, shown_metrics
 from replay.render.report import Summary, describe, figure, levels_table, report_tables, totals

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay.analyze.charts import CHARTED_LATENCIES, RunCharts, Sample
-from replay.analyze.diff import metric_name
+from replay.analyze.diff.comparison import metric_name
 from replay.analyze.slo import Slo
 from replay.printable import printable
 from replay.render.table import NAMES, WEAK, change

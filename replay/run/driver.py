@@ -14,17 +14,17 @@ from typing import Any
 import msgspec
 
 from replay.errors import InputError, ReplayError
-from replay.run.crew import Crew, drive, local_crew
-from replay.run.feed import Feed, trace_batches
 from replay.run.gauges import as_columns, sampling
-from replay.run.hub import DirectLink, Hub, Watcher
-from replay.run.launch import Launch, local_cores, prepare_launch
-from replay.run.messages import Plan, Stop
-from replay.run.preflight import check_files
-from replay.run.refusals import cure_for
-from replay.run.settings import Settings
-from replay.run.shard import replay_shard
-from replay.run.warmup import warmup_batches
+from replay.run.plan.feed import Feed, trace_batches
+from replay.run.plan.launch import Launch, local_cores, prepare_launch
+from replay.run.plan.preflight import check_files
+from replay.run.plan.warmup import warmup_batches
+from replay.run.shard.loop import replay_shard
+from replay.run.shard.messages import Plan, Stop
+from replay.run.shard.refusals import cure_for
+from replay.run.workers.coordinator import DirectLink, Hub, Watcher
+from replay.run.workers.pool import Crew, drive, local_crew
+from replay.settings import Settings
 from replay.trace.journal import JournalWriter, Kind, frame, journal_path, open_locked, opening
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
@@ -100,7 +100,7 @@ class _Journal:
 def _crew_for(launch: Launch, notify: Callable[[str], None]) -> Iterator[Crew | None]:
     """None, if the one shard can run right here."""
     if launch.settings.ray:
-        from replay.run.cluster import connected, ray_crew
+        from replay.run.workers.cluster import connected, ray_crew
 
         with connected(launch.settings.ray) as cores, ray_crew(launch.workers_for(cores, notify), cores) as crew:
             yield crew

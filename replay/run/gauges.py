@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from replay.run.get import Unreachable, get
-from replay.run.messages import Route
+from replay.net.get import Unreachable, get
+from replay.run.shard.messages import Route
 
 _PERIOD_S = 0.5
 _GAUGES = {  # by the names of vLLM, SGLang, llama.cpp and TGI

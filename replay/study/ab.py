@@ -6,12 +6,12 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
-from replay.analyze.diff import diff
-from replay.analyze.gate import parse_limits
+from replay.analyze.diff.comparison import diff
+from replay.analyze.diff.gate import parse_limits
+from replay.analyze.diff.verdicts import KEYS
 from replay.analyze.slo import Slo
-from replay.analyze.verdicts import KEYS
 from replay.errors import InputError
-from replay.run.settings import Load
+from replay.settings import Load
 from replay.study.folder import make_folder
 from replay.study.runner import Study
 

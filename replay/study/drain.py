@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from replay.run.gauges import read_gauges
-from replay.run.messages import Route
+from replay.run.shard.messages import Route
 
 _SHORT_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 60.0

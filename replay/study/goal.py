@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from replay.analyze.slo import Slo
-from replay.run.hub import Progress
-from replay.run.messages import Stop, Timing
+from replay.run.shard.messages import Stop, Timing
+from replay.run.workers.coordinator import Progress
 
 _SPARE_MISSES = 10  # a run is cut only well after it has failed, so that it still shows the server's pace
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.rows import METRIC_COLUMNS, MS, Floats, Mask, Rows, read_rows
+from replay.analyze.metrics import METRIC_COLUMNS, MS, Floats, Mask, Rows, read_rows
 from replay.analyze.slo import Slo
 from replay.study.goal import Goal
 from replay.trace.read import TraceFile

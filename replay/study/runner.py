@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from replay.analyze.summary import summarize
+from replay.analyze.report.summary import summarize
 from replay.errors import InputError, ReplayError
-from replay.run.cluster import connected
 from replay.run.driver import run
-from replay.run.hub import Progress, Watcher
-from replay.run.launch import Launch, prepare_launch
-from replay.run.messages import Route, Stop
-from replay.run.refusals import cure_for
-from replay.run.settings import Load, Settings
+from replay.run.plan.launch import Launch, prepare_launch
+from replay.run.shard.messages import Route, Stop
+from replay.run.shard.refusals import cure_for
+from replay.run.workers.cluster import connected
+from replay.run.workers.coordinator import Progress, Watcher
+from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
 from replay.study.folder import MANIFEST, Folder, open_folder
 from replay.trace.output import check_output

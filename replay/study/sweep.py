@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from replay.analyze.report.summary import pooled_findings
 from replay.analyze.slo import Slo
-from replay.analyze.summary import pooled_findings
 from replay.errors import InputError
-from replay.run.settings import Load
+from replay.settings import Load
 from replay.study import findings
 from replay.study.goal import Goal
 from replay.study.level import Level, assess, has_lagged, read_course, verdict

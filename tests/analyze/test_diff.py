@@ -5,9 +5,9 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from replay.analyze import statistics
-from replay.analyze.diff import diff
-from replay.analyze.summary import summarize
+from replay.analyze.diff import statistics
+from replay.analyze.diff.comparison import diff
+from replay.analyze.report.summary import summarize
 from replay.errors import InputError
 from tests.analyze.results import failed, row, unsent, varied, write
 

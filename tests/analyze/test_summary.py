@@ -8,9 +8,9 @@ import pytest
 from pytest import approx
 
 from replay.analyze import distribution
-from replay.analyze.diff import diff
+from replay.analyze.diff.comparison import diff
+from replay.analyze.report.summary import summarize
 from replay.analyze.slo import Slo
-from replay.analyze.summary import summarize
 from replay.errors import InputError
 from replay.trace.read import TraceFile
 from tests.analyze.results import failed, row, unsent, varied, write

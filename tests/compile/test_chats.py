@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from replay.compile.tokenizer import WORDS
+from replay.compile.text.tokenizer import WORDS
 from replay.errors import InputError
 from tests.compile.samples import GPT2, encoder, pairs, sharegpt
 from tests.support import public_data
@@ -167,7 +167,7 @@ def test_filters_include_their_limits_and_say_what_they_skipped(make, save):
 def test_a_sample_tokenizes_only_what_it_keeps(make, save, monkeypatch):
     seen = []
     watched = dataclasses.replace(WORDS, encode_batch=lambda texts: seen.extend(texts) or WORDS.encode_batch(texts))
-    monkeypatch.setattr("replay.compile.tokenizer.WORDS", watched)
+    monkeypatch.setattr("replay.compile.text.tokenizer.WORDS", watched)
     make(save(pairs(400)), n=10)
     assert len(seen) == 20
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from replay.analyze.diff import diff
-from replay.analyze.summary import summarize
+from replay.analyze.diff.comparison import diff
+from replay.analyze.report.summary import summarize
 from replay.render.csv import write_csv
 from replay.render.diff import print_diff
 from replay.render.markdown import diff_markdown

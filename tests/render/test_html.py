@@ -8,8 +8,8 @@ import pytest
 from pytest import approx
 
 from replay.analyze.charts import run_charts
-from replay.analyze.diff import diff
-from replay.analyze.summary import summarize
+from replay.analyze.diff.comparison import diff
+from replay.analyze.report.summary import summarize
 from replay.render.html import write_diff_html, write_report_html, write_sweep_html
 from tests.analyze.results import failed, row, unsent, varied, write
 

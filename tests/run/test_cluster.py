@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import replay
-from replay.run.cluster import private_environment
+from replay.run.workers.cluster import private_environment
 from tests.support import cli, environment, every, metadata_of, start_cli, warnings_of
 
 pytest.importorskip("ray")
@@ -51,7 +51,7 @@ def our_processes(nodes):
     for pid in (pid for node in nodes for pid in descendants(node.pid)):
         with contextlib.suppress(OSError):
             lines.append(Path(f"/proc/{pid}/cmdline").read_text())
-    return [line for line in lines if "ray::_Host" in line or "replay.run.worker" in line]
+    return [line for line in lines if "ray::_Host" in line or "replay.run.shard.process" in line]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from replay.run.schedule import NEVER, Job, Schedule
+from replay.run.shard.schedule import NEVER, Job, Schedule
 
 
 def workload(rng):

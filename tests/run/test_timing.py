@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 import replay
-from replay.run.stamps import NO_STAMP, Stamps
+from replay.net.kernel.stamps import NO_STAMP, Stamps
 from tests.mock import DONE, delta
 from tests.support import cli, every, metadata_of, start_cli, warnings_of
 from tests.witness import witness

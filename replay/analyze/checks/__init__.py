@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from replay.analyze.rows import Rows
+from replay.analyze.metrics import Rows
 
 
 class Check(Protocol):

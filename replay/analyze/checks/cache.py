@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from replay.analyze.checks.prompts import TEMPLATE_TOKENS
-from replay.analyze.rows import Rows
+from replay.analyze.metrics import Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.rows import Integers, Rows
+from replay.analyze.metrics import Integers, Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 

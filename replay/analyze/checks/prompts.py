@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.rows import Floats, Rows
+from replay.analyze.metrics import Floats, Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 

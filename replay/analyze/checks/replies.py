@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.rows import Mask, Rows
+from replay.analyze.metrics import Mask, Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 

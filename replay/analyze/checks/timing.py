@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.rows import MS, Floats, Rows
+from replay.analyze.metrics import MS, Floats, Rows
 from replay.analyze.runs import recorded
 from replay.trace.read import TraceFile
 

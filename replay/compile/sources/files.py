@@ -21,7 +21,7 @@ from replay.compile.recipe import Traffic
 from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, find_header, widest_header
 from replay.compile.sources.json_rows import json_rows
 from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, shown
-from replay.compile.tokenizer import quiet_libraries
+from replay.compile.text.tokenizer import quiet_libraries
 from replay.errors import InputError
 
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {

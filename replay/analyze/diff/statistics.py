@@ -1,0 +1,97 @@
+"""Is a change real? Estimates of log(B / A), and the tests on them. Pure: numbers in, numbers out."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.analyze.metrics import Floats, Integers
+
+ALPHA = 0.05
+BLOCKS = 10
+_RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    log_ratio: float
+    standard_error: float
+    degrees_of_freedom: float
+
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of the change, as fractions of A."""
+        from scipy.special import stdtrit  # here, so that only a diff pays for loading SciPy
+
+        margin = self.standard_error * stdtrit(self.degrees_of_freedom, 1 - ALPHA / 2)
+        return math.expm1(self.log_ratio - margin), math.expm1(self.log_ratio + margin)
+
+    def p_value(self) -> float:
+        from scipy.special import stdtr
+
+        if not self.standard_error:
+            return 0.0 if self.log_ratio else 1.0
+        return float(2 * stdtr(self.degrees_of_freedom, -abs(self.log_ratio) / self.standard_error))
+
+
+def geometric_mean(values: Sequence[float]) -> float:
+    """Relative to the first value, so that equal values give exactly themselves."""
+    return values[0] * math.exp(np.log(np.divide(values, values[0])).mean())
+
+
+def welch(a: Sequence[float], b: Sequence[float]) -> Estimate:
+    """From one value a run. Runs that agree exactly, which `scipy.stats.ttest_ind` cannot take, give a point."""
+    variances = np.array([np.log(np.divide(side, side[0])).var(ddof=1) / len(side) for side in (a, b)])
+    spread = (variances**2 / [len(a) - 1, len(b) - 1]).sum()
+    freedom = variances.sum() ** 2 / spread if spread else 1
+    return Estimate(math.log(geometric_mean(b) / geometric_mean(a)), math.sqrt(variances.sum()), freedom)
+
+
+def holm(p_values: Mapping[str, float]) -> dict[str, float]:
+    """Adjusted so that the chance of any false alarm in the family stays within ALPHA."""
+    adjusted, highest = {}, 0.0
+    for rank, key in enumerate(sorted(p_values, key=p_values.__getitem__)):
+        adjusted[key] = highest = max(highest, min(1.0, p_values[key] * (len(p_values) - rank)))
+    return adjusted
+
+
+def block_draws(seed: int) -> Integers:
+    """How often each resample takes each block. Two sides that share a seed are paired."""
+    drawn = np.random.PCG64(seed).random_raw((_RESAMPLES, BLOCKS)) % BLOCKS  # raw output is the same in every NumPy
+    return np.stack([(drawn == block).sum(axis=1) for block in range(BLOCKS)], axis=1)
+
+
+def bootstrap(log_ratio: float, a: Floats, b: Floats) -> Estimate | None:
+    """From each side's figure in every resample.
+
+    The resamples' own percentiles are too close together when there are only ten blocks, so their spread is used as
+    a standard error, with Student's t.
+    """
+    usable = (a > 0) & (b > 0)
+    if usable.mean() < 0.5:
+        return None
+    spread = np.log(b[usable] / a[usable]).std() * math.sqrt(BLOCKS / (BLOCKS - 1))
+    return Estimate(log_ratio, float(spread), BLOCKS - 1)
+
+
+def resampled_ratio(draws: Integers, numerators: Floats, denominators: Floats) -> Floats:
+    """A mean or a rate in every resample, from each block's totals."""
+    below = draws @ denominators
+    return np.asarray(draws @ numerators / np.where(below > 0, below, np.nan))
+
+
+def resampled_quantiles(
+    draws: Integers, blocks: Sequence[tuple[Floats, Integers]], quantiles: Sequence[float]
+) -> Floats:
+    """Each quantile in every resample, from each block's sorted values and their counts, by bisection."""
+    grid = np.unique(np.concatenate([values for values, _ in blocks]))
+    up_to = np.stack(
+        [np.append(0, counts.cumsum())[values.searchsorted(grid, "right")] for values, counts in blocks], 1
+    )
+    wanted = np.outer(quantiles, draws @ up_to[-1])
+    low, high = np.zeros(wanted.shape, int), np.full(wanted.shape, len(grid) - 1)
+    while (low < high).any():
+        middle = (low + high) // 2
+        enough = np.einsum("qrb,rb->qr", up_to[middle], draws) >= wanted
+        low, high = np.where(enough, low, middle + 1), np.where(enough, middle, high)
+    return np.where(wanted > 0, grid[low], np.nan)

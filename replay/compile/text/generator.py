@@ -1,0 +1,216 @@
+"""Generates text of an exact length in tokens: random words, or cuts from the user's prose."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import xxhash
+
+from replay.compile.conversation import Passage, Tally
+from replay.compile.draws import Stream
+from replay.compile.text.tokenizer import SYLLABLE_WORDS, Ids, Tokenizer
+from replay.errors import InputError
+
+_T = TypeVar("_T")
+_FEWEST_WORDS = 64
+_CHECK_ALLOWANCE, _CHECKED_SHARE = 10_000, 0.002  # the tokens encoded as a sample: so many, and this share of all
+_OPENING_TOKENS = 12
+_MOST_PROSE_CHARACTERS = 16_000_000
+_PROSE_CHUNK = re.compile(r".{1,50000}(?:\Z|(?<=\S)(?= \S))|.{1,50000}", re.DOTALL)  # ends before a word if it can
+
+
+class RuleBroken(Exception):
+    """Words that are one token each did not keep their count when joined. From now on all text is checked."""
+
+
+def despite_broken_rule(action: Callable[[], _T]) -> _T:
+    try:
+        return action()
+    except RuleBroken:
+        return action()
+
+
+class Words:
+    """Random words that are each one token, alone and after a space, so that joining n gives n tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, stream: Stream) -> None:
+        self.tokenizer = tokenizer
+        # Sorted, because a vocabulary's order differs between processes.
+        stems = sorted({token.lstrip("Ġ▁ ") for token in tokenizer.vocabulary()})
+        stems = [stem for stem in stems if re.fullmatch("[a-z]{3,12}", stem)]
+        twice = tokenizer.encode(f"{stem} {stem}" for stem in stems)
+        usable = [(stem, ids) for stem, ids in zip(stems, twice, strict=True) if len(ids) == 2]
+        self.checks_all = len(usable) < _FEWEST_WORDS
+        if self.checks_all:
+            usable = [(word, np.zeros(2, np.uint32)) for word in SYLLABLE_WORDS]
+        usable = [usable[index] for index in stream.shuffled(len(usable))]
+        self._words = np.array([word for word, _ in usable], object)
+        self._bare_ids, self._spaced_ids = np.array([ids for _, ids in usable], np.uint32).T.copy()
+        self._index = {word: index for index, word in enumerate(self._words)}
+        self._allowance: float = _CHECK_ALLOWANCE
+        self.checks_all |= tokenizer.count(" ".join(self._words)) != len(self._words)
+
+    def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
+        picks = np.concatenate([self._picks(passage) for passage in passages])
+        text = " ".join(self._words[picks].tolist())
+        if self.checks_all:
+            return _fit(self.tokenizer, text, len(picks))
+        self._allowance += len(picks) * _CHECKED_SHARE
+        if self._allowance > 0:
+            self._allowance -= len(picks)
+            if self.tokenizer.count(text) != len(picks):
+                self.checks_all = True
+                raise RuleBroken
+        return text, self._ids(picks)
+
+    def encode(self, texts: Sequence[str]) -> list[Ids]:
+        """As the tokenizer would, but many times faster on text that `write` made."""
+        known = [self._recognised(text) for text in texts]
+        others = iter(self.tokenizer.encode(text for text, ids in zip(texts, known, strict=True) if ids is None))
+        return [next(others) if ids is None else ids for ids in known]
+
+    def _recognised(self, text: str) -> Ids | None:
+        try:
+            picks = np.fromiter(map(self._index.__getitem__, text.split(" ")), np.intp)
+        except KeyError:
+            return None
+        return None if self.checks_all else self._ids(picks)
+
+    def _ids(self, picks: npt.NDArray[np.intp]) -> Ids:
+        ids: Ids = self._spaced_ids[picks]
+        ids[0] = self._bare_ids[picks[0]]
+        return ids
+
+    def _picks(self, passage: Passage) -> npt.NDArray[np.intp]:
+        """Each word is a hash of its block and position, so any block can be made at any time."""
+        key, choices = Stream(passage.space).key, len(self._words)
+        width = min(passage.block_tokens or passage.tokens, passage.tokens)
+        numbers = np.array(passage.numbers, np.uint64)
+        seeds = _scrambled(numbers + np.uint64(key))
+        picks = _scrambled(np.add.outer(seeds, np.arange(width, dtype=np.uint64)))
+        picks >>= 32
+        picks *= choices
+        picks >>= 32
+        # The first two words spell the block's number, so that different blocks part at once, not just probably.
+        laps, picks[:, 0] = np.divmod(numbers + (key >> 32), choices)
+        if width > 1:
+            picks[:, 1] = (laps + picks[:, 0] * 7919) % choices
+        return picks.ravel()[: passage.tokens].view(np.int64)
+
+
+def _scrambled(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """Multiplications and shifts with the constants of SplitMix64."""
+    values = values * 0x9E3779B97F4A7C15
+    values ^= values >> 30
+    values *= 0xBF58476D1CE4E5B9
+    values ^= values >> 27
+    values *= 0x94D049BB133111EB
+    return values
+
+
+class Prose:
+    """Stretches of a text file, which is read as a ring. Each block starts at a word of its own while they last."""
+
+    def __init__(self, tokenizer: Tokenizer, stream: Stream, path: Path, tally: Tally) -> None:
+        self.tokenizer, self._tally = tokenizer, tally
+        self._text = _read_prose(path, tally) + " "
+        chunks = _PROSE_CHUNK.finditer(self._text[:-1])
+        self._offsets = np.concatenate(
+            [np.zeros(0, np.intp), *(np.array(tokenizer.token_starts(c[0]), np.intp) + c.start() for c in chunks)]
+        )
+        if len(self._offsets) < 16:
+            raise InputError(f"{path} has only {len(self._offsets)} tokens. Give --text some pages of prose.")
+        starts = self._distinct(self._word_starts())
+        self._starts = starts[stream.shuffled(len(starts))]
+        self._start_of: dict[tuple[str, int], int] = {}
+        self._recent_block = functools.lru_cache(1024)(self._block)
+        self._too_short = (
+            f"{path} is too short for this trace, so prompts repeat themselves or each other, which warms the "
+            "server's cache. A longer --text avoids that."
+        )
+
+    def reserve(self, passage: Passage) -> None:
+        """Gives new blocks their starts. Called in the conversations' own order, which no rate changes."""
+        for number in passage.numbers:
+            self._start_of.setdefault((passage.space, number), len(self._start_of))
+        if len(self._start_of) > len(self._starts) or (passage.block_tokens or passage.tokens) > len(self._offsets):
+            self._tally.remarks[self._too_short] = 1
+
+    def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
+        blocks = []
+        for passage in passages:
+            width = passage.block_tokens or passage.tokens
+            for index, number in enumerate(passage.numbers):
+                start = int(self._starts[self._start_of[passage.space, number] % len(self._starts)])
+                blocks.append((start, min(width, passage.tokens - index * width)))
+        if len(blocks) == 1:
+            return self._block(*blocks[0])
+        text = " ".join(self._recent_block(*block)[0] for block in blocks)
+        return _fit(self.tokenizer, text, sum(passage.tokens for passage in passages))
+
+    def _block(self, start: int, tokens: int) -> tuple[str, Ids]:
+        return _fit(self.tokenizer, self._cut(start, tokens).lstrip(), tokens, self._cut(start + tokens, 32))
+
+    def _cut(self, start: int, tokens: int) -> str:
+        start %= len(self._offsets)
+        laps, end = divmod(start + tokens, len(self._offsets))
+        begin, stop = self._offsets[start], self._offsets[end]
+        return self._text[begin:] + self._text * (laps - 1) + self._text[:stop] if laps else self._text[begin:stop]
+
+    def _distinct(self, starts: npt.NDArray[np.intp]) -> npt.NDArray[np.intp]:
+        """Prose repeats itself, and two prompts that began at two copies of a passage would share a prefix."""
+        openings = (xxhash.xxh3_64_intdigest(self._cut(start, _OPENING_TOKENS).strip().encode()) for start in starts)
+        return starts[np.sort(np.unique(np.fromiter(openings, np.uint64), return_index=True)[1])]
+
+    def _word_starts(self) -> npt.NDArray[np.intp]:
+        """Tokens that begin a word which is as long with its space as without; any token, in text with few spaces."""
+        keeps = functools.cache(lambda word: self.tokenizer.count(f"{word} {word}") == 2 * self.tokenizer.count(word))
+        words = [word.start() for word in re.finditer(r"(?<=\S )\S{1,30}(?=\s)", self._text) if keeps(word[0])]
+        if len(words) < len(self._offsets) / 20:
+            return np.arange(len(self._offsets))
+        return np.unique(np.searchsorted(self._offsets, np.array(words) - 1))  # a token may hold the space before it
+
+
+def _read_prose(path: Path, tally: Tally) -> str:
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with path.open(encoding=encoding) as file:
+            text = file.read(_MOST_PROSE_CHARACTERS)
+            tally.remarks[f"Only the first {len(text):,} characters of {path} were used."] = len(file.read(1))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give --text a plain text file.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    return text.strip()
+
+
+def _fit(tokenizer: Tokenizer, text: str, tokens: int, more: str = "") -> tuple[str, Ids]:
+    """`text`, cut or continued to encode to exactly `tokens`. Its start stays as it is."""
+    [ids] = tokenizer.encode([text.rstrip()])
+    if len(ids) == tokens:
+        return text.rstrip(), ids
+    whole = f"{text}{more} {text}"
+    count = functools.cache(lambda size: tokenizer.count(whole[:size].rstrip()))
+    low = high = len(text) * tokens // max(len(ids), tokens)
+    step = 4
+    while count(low) > tokens:
+        low, high, step = max(0, low - step), low, step * 2
+    while count(high) <= tokens and high < len(whole):
+        low, high, step = high, high + step, step * 2
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if count(middle) <= tokens else (low, middle)
+    fitted, length = whole[:low].rstrip(), count(low)
+    while length < tokens:  # the next character was several tokens long
+        longer = ((fitted + pad).lstrip() for pad in (" the", " a", ".", "a", "1"))
+        fitted = next((each for each in longer if length < tokenizer.count(each) <= tokens), "")
+        if not fitted:
+            raise InputError(f"Found no text that {tokenizer.name} encodes to {tokens} tokens. Try another length.")
+        length = tokenizer.count(fitted)
+    return fitted, tokenizer.encode([fitted])[0]

@@ -1,0 +1,1 @@
+"""Bytes out, stamped bytes in."""

@@ -1,0 +1,64 @@
+"""From the settings and the environment to the way a server is reached."""
+
+import os
+import ssl
+import sys
+import urllib.request
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from replay.errors import InputError
+from replay.run.shard.messages import Route
+from replay.settings import Settings
+from replay.wire.target import Target, split_secrets
+
+
+def route_of(settings: Settings) -> Route:
+    url = settings.url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    if not url:
+        raise InputError("No server is named. Pass --url, such as http://localhost:8000, or set OPENAI_BASE_URL.")
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    secrets: list[str] = []
+    split_secrets(dict(settings.extra_body), secrets)
+    proxy = _proxy_for(Target.parse(url, {}))
+    if proxy and (password := urlsplit(proxy).password):
+        secrets += [password, unquote(password)]
+    target = Target.parse(url, settings.headers, key, secrets)
+    transport = settings.transport
+    if transport == "auto":
+        transport = "kernel" if sys.platform == "linux" and not proxy else "aiohttp"
+    if transport == "kernel" and sys.platform != "linux":
+        raise InputError("The kernel transport needs Linux. Use --transport auto.")
+    if transport == "kernel" and proxy:
+        raise InputError(
+            f"The kernel transport cannot use the proxy that the environment names. Add {target.host} to NO_PROXY, "
+            "or use --transport auto."
+        )
+    return Route(target, transport, proxy, _certificates(settings.ca_cert), settings.insecure)
+
+
+def _proxy_for(target: Target) -> str | None:
+    proxy = urllib.request.getproxies().get("https" if target.tls else "http")
+    if not proxy or urllib.request.proxy_bypass(f"{target.host}:{target.port}"):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        usable = (parts := urlsplit(proxy)).scheme in ("http", "https") and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise InputError(f"The environment's proxy is not an HTTP proxy. Mend it, or add {target.host} to NO_PROXY.")
+    return proxy
+
+
+def _certificates(path: str | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        pem = Path(path).read_bytes().decode("ascii", "ignore")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, ValueError):
+        raise InputError(f"--ca-cert {path} holds no certificate. Name a file in PEM format.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read --ca-cert {path}: {error.strerror}. Check the path.") from None
+    return pem

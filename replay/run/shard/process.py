@@ -1,0 +1,81 @@
+"""A worker process: one shard, linked to the driver by a socket. It loads neither pyarrow nor numpy."""
+
+import contextlib
+import signal
+import socket
+from collections import deque
+
+import msgspec
+
+from replay.errors import ReplayError
+from replay.run.shard.loop import replay_shard
+from replay.run.shard.messages import Failed, Plan, Ready, Row, Rows, Start, Stop, Taken, ToWorker, Update, pack, unpack
+from replay.run.shard.pipe import Lost, Pipe, wait_for_any
+
+_decode = msgspec.msgpack.Decoder(ToWorker).decode
+_decode_rows = msgspec.msgpack.Decoder(list[Row] | None).decode
+
+
+class _PipeLink:
+    def __init__(self, pipe: Pipe) -> None:
+        self.plan: Plan | None = None
+        self.stop: Stop | None = None
+        self._pipe = pipe
+        self._incoming = bytearray()
+        self._rows: deque[Rows] = deque()
+        self._taken = 0
+        self._ready = False
+        self._start_ns: int | None = None
+
+    def exchange(self, outgoing: bytes = b"") -> None:
+        if self._taken:
+            outgoing, self._taken = pack(Taken(self._taken)) + outgoing, 0
+        self._incoming += self._pipe.exchange(outgoing)
+        for message in map(_decode, unpack(self._incoming)):
+            match message:
+                case Plan():
+                    self.plan = message
+                case Rows():
+                    self._rows.append(message)
+                case Start():
+                    self._start_ns = message.at_ns
+                case Stop():
+                    self.stop = message
+
+    def rows(self) -> list[Row] | None:
+        self.exchange()
+        if not self._rows:
+            return []
+        self._taken += 1
+        rows: list[Row] | None = _decode_rows(self._rows.popleft().rows)
+        return rows
+
+    def start_ns(self) -> int | None:
+        self.exchange(b"" if self._ready else pack(Ready()))
+        self._ready = True
+        return self._start_ns
+
+    def report(self, update: Update) -> Stop | None:
+        self.exchange(pack(update))
+        return self.stop
+
+
+def serve(fd: int) -> None:
+    pipe = Pipe(socket.socket(fileno=fd))
+    link = _PipeLink(pipe)
+
+    def stop(signal_number: int, frame: object) -> None:
+        link.stop = Stop("interrupted", "stopped by SIGTERM")
+
+    signal.signal(signal.SIGTERM, stop)
+    with contextlib.suppress(Lost):  # without a driver there is nobody to tell
+        while link.plan is None:
+            wait_for_any([pipe], 1)
+            link.exchange()
+        try:
+            replay_shard(link.plan, link)
+        except ReplayError as error:
+            link.exchange(pack(Failed(str(error))))
+        while True:  # until the driver has heard all, and hangs up
+            wait_for_any([pipe], 1)
+            pipe.exchange()

@@ -1,0 +1,194 @@
+"""Workers on a Ray cluster. Each actor hosts one worker process and relays its bytes.
+
+The shard runs beside the actor, not in it, so that Ray's threads never hold the interpreter while a send is due.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from replay.errors import InputError, ReplayError
+from replay.run.shard.pipe import Child, Lost, wait_for_any
+from replay.run.workers.pool import Crew
+from replay.version import __version__
+
+_PINGS = 20
+_PLACE_S = 120
+_RELAY_S = 0.01
+_TOKEN = secrets.token_hex()  # one a process, since Ray keeps the first that it reads
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._child = Child()
+
+    def identity(self) -> tuple[str, str]:
+        import ray
+
+        return __version__, ray.util.get_node_ip_address()
+
+    def clock_ns(self) -> int:
+        return time.monotonic_ns()
+
+    def relay(self, outgoing: bytes) -> bytes | None:
+        """What the worker has to say within a moment, or None once it has died."""
+        received, until = b"", time.monotonic() + _RELAY_S
+        try:
+            received = self._child.exchange(outgoing)
+            while (remaining_s := until - time.monotonic()) > 0:
+                wait_for_any([self._child], remaining_s)
+                received += self._child.exchange()
+        except Lost:
+            return received or None
+        return received
+
+
+class _RemoteWorker:
+    def __init__(self, ray: Any, actor: Any, address: str) -> None:
+        self.name = f"on {address}"
+        self._call: Any = None  # the relay call under way
+        self._ray, self._actor = ray, actor
+        self._losses = (ray.exceptions.RayError, OSError)  # the second, when Ray dies on the driver's own node
+        self._unsent = bytearray()
+        self.clock_offset_ns, self._uncertainty_ns = self._compare_clocks()
+
+    def exchange(self, outgoing: bytes) -> bytes:
+        self._unsent += outgoing
+        received: bytes | None = b""
+        if self._call:
+            try:
+                if not self._ray.wait([self._call], timeout=0)[0]:
+                    return b""
+                received = self._ray.get(self._call)
+            except self._losses:
+                raise Lost("its actor or node died") from None
+        if received is None:
+            raise Lost
+        self._call = self._actor.relay.remote(bytes(self._unsent))
+        self._unsent.clear()
+        return received
+
+    def clock_uncertainty_ns(self) -> int:
+        """How far its times may be from the driver's, with any drift since the start."""
+        try:
+            offset_ns, uncertainty_ns = self._compare_clocks()
+        except self._losses:
+            return self._uncertainty_ns
+        return max(self._uncertainty_ns, abs(offset_ns - self.clock_offset_ns) + uncertainty_ns)
+
+    def _compare_clocks(self) -> tuple[int, int]:
+        """Its clock was read somewhere within a round trip, so the quickest trip bounds the offset best."""
+        trips = []
+        for _ in range(_PINGS):
+            before_ns = time.monotonic_ns()
+            theirs_ns = self._ray.get(self._actor.clock_ns.remote(), timeout=1)
+            half_ns = (time.monotonic_ns() - before_ns) // 2
+            trips.append((half_ns, theirs_ns - before_ns - half_ns))
+        half_ns, offset_ns = min(trips)
+        return offset_ns, half_ns
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[int]:
+    """Joins Ray, or starts it here for `local`, unless this process has already. Yields the cluster's CPUs."""
+    with contextlib.ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(_kept_to_this_machine())
+        try:
+            import ray
+        except ImportError:
+            raise InputError("--ray needs Ray. Install replay with its `ray` extra: pip install '.[ray]'") from None
+        if not ray.is_initialized():
+            if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own
+                stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            stack.callback(ray.shutdown)
+            _join(ray, address)
+        yield int(ray.cluster_resources().get("CPU", 0))
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Variables under which a new Ray reports no usage, listens on loopback only, and asks no one anything.
+
+    Even with reporting off, Ray asks the clouds' metadata services where it is, unless its home has a cluster file.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would move with HOME
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or a head node reports that reporting is off
+        "RAY_AUTH_TOKEN": _TOKEN,  # or it announces one of its own
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what selects loopback
+    }
+
+
+@contextlib.contextmanager
+def _kept_to_this_machine() -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="replay-") as home:
+        variables = private_environment(Path(home))
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                os.environ.pop(name, None)
+            os.environ.update(before)
+
+
+def _join(ray: Any, address: str) -> None:
+    options = {"include_dashboard": False, "object_store_memory": 256 << 20} if address == "local" else {}
+    try:
+        if address not in ("local", "auto"):  # Ray itself would try for many minutes
+            host, _, port = address.rpartition("://")[2].rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
+        raise ReplayError(
+            f"Cannot join Ray at {address}: {error}. Give the head node's HOST:PORT, `auto` or `local`."
+        ) from None
+
+
+@contextlib.contextmanager
+def ray_crew(count: int, cores: int) -> Iterator[Crew]:
+    import ray
+
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if not nodes:
+        raise ReplayError("The Ray cluster has no node with a CPU. Start one with `ray start --address`.")
+    # Every node's first CPU, then every node's second, and so on; and round again if there are more workers.
+    places = sorted((cpu, i) for i, node in enumerate(nodes) for cpu in range(max(1, int(node["Resources"]["CPU"]))))
+    pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    host = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(_Host)
+    actors = []
+    try:
+        try:
+            for shard in range(count):
+                node = nodes[places[shard % len(places)][1]]
+                actors.append(host.options(scheduling_strategy=pinned(node["NodeID"], soft=False)).remote())
+            identities = ray.get([actor.identity.remote() for actor in actors], timeout=_PLACE_S)
+            workers = [_RemoteWorker(ray, actor, at) for actor, (_, at) in zip(actors, identities, strict=True)]
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise ReplayError(f"Ray could not start the workers: {cause}. Install replay on every node.") from None
+        for version, address in identities:
+            if version != __version__:
+                raise ReplayError(f"{address} has replay {version}, not {__version__}. Install the same everywhere.")
+
+        def wait() -> None:
+            time.sleep(_RELAY_S / 5)
+
+        yield Crew(workers, wait, cores, 250_000_000, lambda: max(each.clock_uncertainty_ns() for each in workers))
+    finally:
+        for actor in actors:
+            ray.kill(actor)
