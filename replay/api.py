@@ -18,7 +18,7 @@ from replay.compile import trace as compiling
 from replay.errors import InputError, as_keyword, spell
 from replay.run import driver
 from replay.run.workers.coordinator import Watcher
-from replay.settings import DEFAULT_TIMEOUT_S, Load, Settings
+from replay.settings import DEFAULT_TIMEOUT_S, settings_of
 from replay.trace.read import TraceFile
 from replay.trace.schema import METADATA_KEY
 
@@ -77,29 +77,7 @@ def run_trace(
     It blocks until the run ends, and may be called from any thread or from a running event loop. Failed requests are
     rows, not exceptions. Ctrl-C raises KeyboardInterrupt once the partial result is written.
     """
-    settings = Settings(
-        url=url,
-        load=Load(concurrency, max_in_flight, rate, speed, duration_s),
-        model=model,
-        endpoint=endpoint,
-        engine=engine,
-        force_length=force_length,
-        extra_body=extra_body or {},
-        headers=headers or {},
-        fresh_cache=fresh_cache,
-        salt=salt,
-        warmup=warmup,
-        timeout_s=timeout_s,
-        wait_s=wait_s,
-        check=check,
-        save_text=save_text,
-        server_metrics=server_metrics,
-        transport=transport,
-        ca_cert=ca_cert,
-        insecure=insecure,
-        workers=workers,
-        ray=ray,
-    )
+    settings = settings_of(locals())
     with _as_file(trace) as path:
         stopped = driver.run(path, Path(output), settings, Watcher(notify=_note), force)["stopped"]
     if stopped and stopped["reason"] == "interrupted":

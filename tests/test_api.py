@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pyarrow.compute as pc
 import pytest
 
 import replay
+from replay.settings import ABOUT, Settings, settings_of
 from replay.sim.child import simulated_server
 from tests.support import cli
 
@@ -66,3 +68,9 @@ def test_an_argument_of_the_wrong_kind_says_what_it_should_be(url, trace_of, tmp
     with pytest.raises(replay.InputError, match="must be text"):
         replay.summarize(table, slo={"ttft": "5ms"})
     assert replay.diff(table, table, max_regression="median_e2el_ms=5%")["gate"]["limits"] == {"median_e2el_ms": 0.05}
+
+
+def test_run_trace_takes_every_setting_with_its_default():
+    keywords = inspect.signature(replay.run_trace).parameters
+    assert keywords.keys() - {"trace", "output", "force"} == ABOUT.keys()
+    assert settings_of({name: each.default for name, each in keywords.items()}) == Settings()

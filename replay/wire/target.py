@@ -1,18 +1,16 @@
 """Where requests go, with which headers, and which parts of that must never be shown."""
 
 import base64
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
-from replay.errors import InputError
+from replay.errors import InputError, setting
+from replay.secrets import HIDDEN, is_secret, spellings_of
 from replay.version import __version__
 
-HIDDEN = "[hidden]"
-_SECRET_NAME = re.compile(r"auth|key|token(?!s|iz)|secret|passw|cookie|credential|signature|^sig$|^code$", re.I)
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-request-id"}
@@ -60,17 +58,17 @@ class Target:
             sent["Authorization"] = f"Bearer {api_key}"
         for name, value in headers.items():
             if name.lower() in _OWN_HEADERS:
-                raise InputError(f"replay sets the header {name} itself. Leave it out of --header.")
+                raise InputError(f"replay sets the header {name} itself. Leave it out of {setting('headers')}.")
             sent = {n: v for n, v in sent.items() if n.lower() != name.lower()} | {name: value}
-            if _SECRET_NAME.search(name):
+            if is_secret(name):
                 hidden += [value, value.rpartition(" ")[2]]
         _check_headers(sent)
         for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
-            if _SECRET_NAME.search(name):
+            if is_secret(name):
                 hidden += [value, unquote(value)]
         tls = parts.scheme == "https"
         query = quote(parts.query, _URL_CHARACTERS)
-        return cls(tls, host, port or (443 if tls else 80), _prefix(parts.path), query, sent, _spellings(hidden))
+        return cls(tls, host, port or (443 if tls else 80), _prefix(parts.path), query, sent, spellings_of(hidden))
 
     @property
     def authority(self) -> str:
@@ -85,7 +83,7 @@ class Target:
     def shown(self) -> str:
         """The URL for files and messages."""
         pairs = (pair.partition("=") for pair in self.query.split("&") if pair)
-        query = "&".join(name + is_ + (HIDDEN if _SECRET_NAME.search(name) else value) for name, is_, value in pairs)
+        query = "&".join(name + is_ + (HIDDEN if is_secret(name) else value) for name, is_, value in pairs)
         return self.origin + self.prefix + (f"?{query}" if query else "")
 
     def path(self, route: str) -> str:
@@ -95,17 +93,6 @@ class Target:
         for secret in self.secrets:
             text = text.replace(secret, HIDDEN)
         return text
-
-
-def split_secrets(value: Any, found: list[str]) -> Any:
-    """A copy of a JSON value with the strings under secret names hidden; they are added to `found`."""
-    if isinstance(value, list):
-        return [split_secrets(item, found) for item in value]
-    if not isinstance(value, dict):
-        return value
-    secret = {name for name, item in value.items() if isinstance(item, str) and _SECRET_NAME.search(name)}
-    found += (value[name] for name in secret)
-    return {name: HIDDEN if name in secret else split_secrets(item, found) for name, item in value.items()}
 
 
 def _prefix(path: str) -> str:
@@ -119,19 +106,7 @@ def _prefix(path: str) -> str:
 def _check_headers(headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
-            raise InputError("A header's name has a space or another odd character. Write --header 'Name: value'.")
+            raise InputError("A header's name has a space or another odd character. Write it like 'X-Team'.")
         if not _HEADER_VALUE.fullmatch(value):
-            source = " (from OPENAI_API_KEY or --header)" if name == "Authorization" else ""
+            source = f" (from OPENAI_API_KEY or {setting('headers')})" if name == "Authorization" else ""
             raise InputError(f"The header {name}{source} holds a line break or a non-ASCII character. Remove it.")
-
-
-def _spellings(secrets: Iterable[str]) -> tuple[str, ...]:
-    """Each secret as a server might echo it, longest first. Hiding one of a few letters would garble every message."""
-    spellings = {
-        spelling
-        for secret in secrets
-        if len(secret) >= 4
-        for escaped in [json.dumps(secret)[1:-1]]
-        for spelling in (secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe=""))
-    }
-    return tuple(sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))

@@ -6,7 +6,7 @@ import os
 import platform
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -16,12 +16,13 @@ from replay.run.plan.preflight import Server, check_context, identify_server
 from replay.run.plan.route import route_of
 from replay.run.plan.scan import Survey, survey_trace
 from replay.run.shard.messages import Plan
+from replay.secrets import split_secrets
 from replay.settings import Settings
+from replay.trace.metadata import ClientInfo, ServerInfo, stored_settings
 from replay.trace.read import TraceFile
 from replay.units import as_ns
 from replay.version import __version__
 from replay.wire.body import BodyOptions
-from replay.wire.target import split_secrets
 
 _STREAMS_A_WORKER = 300  # at a typical 100 tokens/s each, about two thirds of what one core reads
 _LONG_PAUSE_NS = 10 * 10**9
@@ -52,40 +53,31 @@ class Launch:
         return int(min(most, asked or max(1, min(cores, math.ceil(self.survey.likely_streams / _STREAMS_A_WORKER)))))
 
     def metadata(self) -> dict[str, Any]:
+        """The JSON that a result starts with."""
         settings, server, route = self.settings, self.server, self.plan.route
-        load = {name: "inf" if value == math.inf else value for name, value in asdict(settings.load).items()}
+        used = replace(
+            settings,
+            url=route.target.shown,
+            model=server.model and route.target.scrub(server.model),
+            extra_body=split_secrets(dict(settings.extra_body), []),
+            timeout_s=self.plan.timeout_ns / 1e9,
+        )
+        found = ServerInfo(
+            server.engine.name,
+            server.owned_by,
+            context_tokens=max(server.contexts.values(), default=None),
+            forces_length=settings.force_length and bool(server.engine.force),
+            fresh_cache=server.engine.fresh_cache if settings.fresh_cache else None,
+        )
+        system = f"{platform.system()} {platform.release()} {platform.machine()}"
         return {
             "tokenizer": self.trace.metadata.get("tokenizer"),
             "recipe": self.trace.metadata.get("recipe"),
             "run_id": self.run_id,
             "started_unix_ns": None,
-            "settings": {
-                "url": route.target.shown,
-                "model": server.model and route.target.scrub(server.model),
-                "endpoint": settings.endpoint,
-                "force_length": settings.force_length,
-                "extra_body": split_secrets(dict(settings.extra_body), []),
-                "headers": sorted(settings.headers),
-                "fresh_cache": settings.fresh_cache,
-                "salt": settings.salt,
-                "warmup": settings.warmup,
-                "timeout_s": self.plan.timeout_ns / 1e9,
-                "save_text": settings.save_text,
-                "load": load,
-            },
-            "server": {
-                "engine": server.engine.name,
-                "owned_by": server.owned_by,
-                "context_tokens": max(server.contexts.values(), default=None),
-                "forces_length": settings.force_length and bool(server.engine.force),
-                "fresh_cache": server.engine.fresh_cache if settings.fresh_cache else None,
-            },
-            "client": {
-                "version": __version__,
-                "python": platform.python_version(),
-                "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
-                "transport": route.transport,
-            },
+            "settings": stored_settings(used),
+            "server": msgspec.to_builtins(found),
+            "client": msgspec.to_builtins(ClientInfo(__version__, platform.python_version(), system, route.transport)),
         }
 
 

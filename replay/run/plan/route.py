@@ -9,8 +9,9 @@ from urllib.parse import unquote, urlsplit
 
 from replay.errors import InputError
 from replay.run.shard.messages import Route
+from replay.secrets import split_secrets
 from replay.settings import Settings
-from replay.wire.target import Target, split_secrets
+from replay.wire.target import Target
 
 
 def route_of(settings: Settings) -> Route:

@@ -1,0 +1,143 @@
+"""What a result says of its run, as structs. docs/formats.md describes the JSON that they are stored as.
+
+Other tools drop or mangle metadata, so reading never fails: a value that is missing or of the wrong type is None, or
+for a setting its default. A field that has a default here is stored only where it differs from that.
+"""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar, get_type_hints
+
+import msgspec
+
+from replay.errors import InputError
+from replay.settings import Load, Role, Settings, names_of
+
+# Any other setting is stored only where it is not the default, so that a file or a study from before it is the same.
+_ALWAYS_STORED = (
+    *("url", "model", "endpoint", "force_length", "extra_body", "headers", "fresh_cache", "salt", "warmup"),
+    *("timeout_s", "save_text", "concurrency", "max_in_flight", "rate", "speed", "duration_s"),
+)
+
+
+class ServerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    engine: str | None
+    owned_by: str | None
+    context_tokens: int | None
+    forces_length: bool | None
+    fresh_cache: str | None  # the field by which its prefix cache was avoided
+
+
+class ClientInfo(msgspec.Struct, omit_defaults=True):
+    version: str | None
+    python: str | None
+    platform: str | None
+    transport: str | None
+    workers: int | None = None
+    cores: int | None = None
+    busy: float | None = None  # this and the next two are known only when the run ends
+    unstamped_reads: int | None = None
+    clock_uncertainty_ns: int | None = None
+
+
+class Stopped(msgspec.Struct, frozen=True):
+    reason: str | None  # a StopReason, or one that a later version added
+    message: str | None
+
+
+class Gauges(msgspec.Struct, frozen=True):
+    """The server's own counts. The lists are equally long, or else empty."""
+
+    time_ns: list[int] = []
+    running: list[float | None] = []
+    waiting: list[float | None] = []
+    kv_cache: list[float | None] = []
+
+
+@dataclass(frozen=True)
+class RunMetadata:
+    settings: Settings  # as they were used, with secrets hidden. `headers` is left empty
+    server: ServerInfo
+    client: ClientInfo
+    run_id: str | None
+    started_unix_ns: int | None
+    stopped: Stopped | None
+    gauges: Gauges
+    stored: Mapping[str, Any] = field(repr=False)  # the JSON itself, for documents that pass a part of it on
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> Self:
+        values = _section(stored, "settings")
+        settings, load = Settings(), Load()
+        # Not through the constructors: what is refused today may have been run once.
+        vars(load).update(_well_typed(Load, _section(values, "load")))
+        vars(settings).update(_well_typed(Settings, values), load=load)
+        gauges = _well_typed(Gauges, _section(stored, "server_metrics"))
+        own = _well_typed(cls, {name: stored.get(name) for name in ("run_id", "started_unix_ns")})
+        return cls(
+            settings,
+            _struct(ServerInfo, _section(stored, "server")),
+            _struct(ClientInfo, _section(stored, "client")),
+            own.get("run_id"),
+            own.get("started_unix_ns"),
+            _struct(Stopped, _section(stored, "stopped")) if _section(stored, "stopped") else None,
+            Gauges(**{name: each for name, each in gauges.items() if len(each) == len(gauges.get("time_ns", ()))}),
+            stored,
+        )
+
+    def differences(self, other: "RunMetadata", *roles: Role) -> dict[str, str]:
+        """The settings with these roles that differ, each as `name (ours and theirs)`, where both are known."""
+        ours, theirs = self._known(), other._known()
+        return {
+            name: f"{name} ({json.dumps(ours[name])} and {json.dumps(theirs[name])})"
+            for name in sorted(names_of(*roles))
+            if name in ours and name in theirs and (ours[name] or None) != (theirs[name] or None)
+        }
+
+    def _known(self) -> dict[str, Any]:
+        values = _section(self.stored, "settings")
+        known = {
+            name: value for name, value in vars(Settings()).items() if values and name not in _ALWAYS_STORED
+        } | values
+        if isinstance(load := known.pop("load", None), dict):
+            known |= vars(Load()) | {name: value for name, value in load.items() if (name, value) != ("speed", 1)}
+        return known
+
+
+def stored_settings(settings: Settings) -> dict[str, Any]:
+    """As JSON. The secrets in the URL, the model and the body must already be hidden."""
+
+    def stored(part: Settings | Load, names: list[str]) -> dict[str, Any]:
+        values, defaults = vars(part), vars(type(part)())
+        changed = [name for name in names if values[name] != defaults[name]]
+        kept = [name for name in dict.fromkeys([*_ALWAYS_STORED, *changed]) if name in names]
+        return {name: "inf" if values[name] == math.inf else values[name] for name in kept}
+
+    secret = {name: sorted(getattr(settings, name)) for name in names_of(Role.SECRET)}
+    plain = stored(settings, names_of(Role.SERVER, Role.WORK, Role.CLIENT, Role.SECRET))
+    return plain | secret | {"load": stored(settings.load, names_of(Role.LOAD))}
+
+
+def _section(stored: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return value if isinstance(value := stored.get(key), dict) else {}
+
+
+def _well_typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    typed = {}
+    for name, hint in get_type_hints(kind).items():
+        with contextlib.suppress(KeyError, msgspec.ValidationError, InputError):
+            typed[name] = msgspec.convert(
+                math.inf if values[name] == "inf" and hint == float | None else values[name], hint
+            )
+    return typed
+
+
+Struct = TypeVar("Struct", bound=msgspec.Struct)
+
+
+def _struct(kind: type[Struct], values: Mapping[str, Any]) -> Struct:
+    required = (each.name for each in msgspec.structs.fields(kind) if each.required)
+    return kind(**dict.fromkeys(required) | _well_typed(kind, values))
