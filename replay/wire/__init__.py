@@ -1,1 +1,11 @@
-"""Request bodies, event streams and engine differences. No sockets, no clock."""
+"""What is said to a server and what it says back, as bytes. No sockets, no clock.
+
+The face is the names below, and the modules `engines` (how servers differ) and `target` (URL and headers).
+"""
+
+from replay.wire.apis import APIS, Api, api_of, build_body, encode_body
+from replay.wire.failure import StreamError, message_in
+from replay.wire.reply import Reply
+from replay.wire.request import BodyOptions
+
+__all__ = ["APIS", "Api", "BodyOptions", "Reply", "StreamError", "api_of", "build_body", "encode_body", "message_in"]

@@ -1,72 +1,56 @@
-"""What a streamed reply said and when. Times come from the caller."""
+"""What a streamed reply said and when, whatever its API. Times come from the caller."""
 
 import json
 from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from replay.wire.sse import EventParser, StreamError
+from replay.wire.failure import StreamError
+from replay.wire.failure import message_in as message_in
+from replay.wire.sse import EventParser, plain_events
 
 _MOST_TOKENS = 2**31 - 1  # the result's columns are int32
+_Event = TypeVar("_Event")
+Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)] | None
+UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 
 
-class _Delta(msgspec.Struct, gc=False):
-    content: str | list[Any] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    function_call: dict[str, Any] | None = None
+class Usage(msgspec.Struct, gc=False, frozen=True):
+    """The server's counts, meaning the same on every API. None where it gave none."""
+
+    input_tokens: int | None = None  # the whole prompt
+    output_tokens: int | None = None
+    cached_tokens: int | None = None  # a part of the prompt
 
 
-class _Choice(msgspec.Struct, gc=False):
-    delta: _Delta | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-    def output(self) -> str:
-        delta = self.delta
-        if delta is None:
-            return self.text or ""
-        content = delta.content or ""
-        if not isinstance(content, str):
-            content = "".join(_strings(content, ("text", "thinking")))
-        if delta.tool_calls or delta.function_call:
-            content += "".join(_strings([delta.tool_calls, delta.function_call], ("function", "name", "arguments")))
-        # Some servers send the same reasoning under both names.
-        return (delta.reasoning or delta.reasoning_content or delta.refusal or "") + content
+_NO_USAGE = Usage()
 
 
-class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: dict[str, Any] | None = None
-    error: Any = None
-    message: Any = None
-    detail: Any = None
+@dataclass(frozen=True, slots=True)
+class Decoder:
+    """How one API's events are read."""
 
-
-class _PlainEvent(msgspec.Struct, gc=False):
-    choices: tuple[_Choice]
-    usage: None = None
-    error: None = None
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
+    take: Callable[["Reply", bytes], str]  # notes on the reply what an event says, and returns its output
+    outputs: Callable[[list[bytes]], list[str]]  # of events that hold nothing else; for any other, "" or UNREADABLE
 
 
 class Reply:
-    __slots__ = ("_events", "chunk_ns", "done", "finish_reason", "text", "usage")
+    __slots__ = ("_decoder", "_parser", "chunk_ns", "done", "finish_reason", "text", "usage")
 
-    def __init__(self) -> None:
+    def __init__(self, decoder: Decoder | None = None) -> None:
+        if decoder is None:
+            from replay.wire.apis.chat import DECODER as decoder
         self.chunk_ns = array("q")  # the arrival of each event that held output
         self.text = bytearray()
         self.finish_reason: str | None = None
-        self.usage: dict[str, Any] = {}
-        self.done = False  # it said [DONE]
-        self._events = EventParser()
+        self.usage = _NO_USAGE
+        self.done = False  # it said that nothing more will come
+        self._decoder: Decoder = decoder  # type: ignore[assignment]
+        self._parser: EventParser | None = None  # made for the first chunk that is not plain
 
     @property
     def complete(self) -> bool:
@@ -74,27 +58,36 @@ class Reply:
 
     def feed(self, chunk: bytes, at_ns: int) -> bool:
         """Takes bytes of the body. True if other bytes followed output in them: it may then be older than `at_ns`."""
+        parser, take = self._parser, self._decoder.take
+        events = plain_events(chunk) if parser is None or parser.at_rest else None
+        if events is None:
+            parser = self._parser = parser or EventParser()
+            events = parser.feed(chunk)
         had_output = followed = False
-        for data in self._events.feed(chunk):
+        for data in events:
             followed = had_output
-            if output := self._take(data):
+            if data[:1] != b"{" and (data := data.strip()) in (b"[DONE]", b""):
+                self.done |= data != b""
+            elif output := take(self, data):
                 had_output = True
                 self.chunk_ns.append(at_ns)
                 self.text += output.encode("utf-8", "surrogatepass")
-        return followed or (had_output and not self._events.at_rest)
+        return followed or (had_output and parser is not None and not parser.at_rest)
 
     def feed_plain(self, chunks: list[bytes], at_ns: list[int]) -> list[int] | None:
         """Does what `feed` would for each chunk, much faster, if all their events hold output and nothing else.
 
         Gives the indexes of the chunks for which `feed` would return True; or None, having done nothing.
         """
-        events = self._events.plain_events(chunks)
-        try:
-            choices = [_decode_plain(data).choices[0] for data in events]
-        except (ValueError, RecursionError, msgspec.DecodeError):
+        at_rest = self._parser is None or self._parser.at_rest
+        whole = at_rest and all(map(bytes.endswith, chunks, repeat(b"\n\n")))
+        if not (whole and (events := plain_events(b"".join(chunks)))):
             return None
-        outputs = [choice.output() for choice in choices if not choice.finish_reason]
-        if not (events and len(outputs) == len(events) and all(outputs)):
+        try:
+            outputs = self._decoder.outputs(events)
+        except UNREADABLE:
+            return None
+        if not all(outputs):
             return None
         self.text += "".join(outputs).encode()
         if len(events) == len(chunks):
@@ -107,14 +100,15 @@ class Reply:
     def close(self, at_ns: int) -> None:
         """The body has ended. Raises StreamError unless the reply was complete."""
         try:
-            self.feed(b"\n\n", at_ns)  # some servers leave out the last blank line
+            if self._parser:
+                self.feed(b"\n\n", at_ns)  # some servers leave out the last blank line
         except _NotAnEvent:
             if not self.complete:
                 raise
         if self.complete:
             return
-        if stray := self._events.stray:
-            raise StreamError("the reply is not an event stream", stray)
+        if self._parser and self._parser.stray:
+            raise StreamError("the reply is not an event stream", self._parser.stray)
         raise StreamError(f"the stream ended after {len(self.chunk_ns)} events of output, with no finish reason")
 
     def whole_text(self) -> str:
@@ -125,82 +119,25 @@ class Reply:
             return halves.decode("utf-16", "replace")
 
     def token_counts(self) -> tuple[int | None, int | None, int | None]:
-        """Input, output and cached tokens by the server's count."""
-        details = self.usage.get("prompt_tokens_details")
-        cached = details.get("cached_tokens") if isinstance(details, dict) else None
-        return _count(self.usage.get("prompt_tokens")), _count(self.usage.get("completion_tokens")), _count(cached)
-
-    def _take(self, data: bytes) -> str:
-        """Notes what one event says, and returns its output."""
-        if data[:1] != b"{":
-            data = data.strip()
-            if data == b"[DONE]":
-                self.done = True
-            if data in (b"[DONE]", b""):
-                return ""
-        try:
-            event = _decode(data)
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            event = _decode_leniently(data)
-        if event.error:
-            raise StreamError("error event", data)
-        if (usage := event.usage) and (usage.get("prompt_tokens") or usage.get("completion_tokens")):
-            self.usage = usage  # all zeros is a placeholder, not a count
-        if not event.choices:
-            if event.choices is None and (event.message or event.detail):
-                raise StreamError("error event", data)
-            return ""
-        choice = event.choices[0]
-        if choice.finish_reason:
-            self.finish_reason = choice.finish_reason
-            if choice.finish_reason in ("error", "abort"):  # vLLM and SGLang abort a request that they drop
-                raise StreamError(f"the finish reason is {choice.finish_reason!r}")
-        return choice.output()
+        return self.usage.input_tokens, self.usage.output_tokens, self.usage.cached_tokens
 
 
 class _NotAnEvent(StreamError):
     pass
 
 
-def _decode_leniently(data: bytes) -> _Event:
-    """For what msgspec refuses but servers send: broken UTF-8, half a surrogate pair, -Infinity in logprobs."""
+def decode_leniently(data: bytes, kind: type[_Event]) -> _Event:
+    """For what msgspec refuses but servers send: broken UTF-8, half a surrogate pair, -Infinity, a count of -1."""
     try:
-        return msgspec.convert(json.loads(data.decode(errors="replace")), _Event)
-    except (ValueError, RecursionError, msgspec.ValidationError):
+        return msgspec.convert(json.loads(data.decode(errors="replace"), object_hook=_without_false_counts), kind)
+    except UNREADABLE:
         raise _NotAnEvent("an event is not a chunk of a completion", data) from None
 
 
-def _strings(value: Any, under: tuple[str, ...]) -> list[str]:
-    """The strings in nested lists and objects, through the keys named."""
-    found, stack = [], [value]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, str):
-            found.append(item)
-        elif isinstance(item, list):
-            stack += reversed(item)
-        elif isinstance(item, dict):
-            stack += (item.get(key) for key in reversed(under))
-    return found
-
-
-def _count(value: Any) -> int | None:
-    return int(value) if type(value) in (int, float) and 0 <= value <= _MOST_TOKENS else None
-
-
-def message_in(body: bytes) -> str:
-    """The message of an error's body, out of whichever JSON shape holds it; else the body itself."""
-    value: Any = body.decode(errors="replace").strip()
-    while True:
-        if isinstance(value, dict) and (inner := value.get("error") or value.get("message") or value.get("detail")):
-            value = value["message"] if isinstance(inner, str) and value.get("message") else inner
-        elif isinstance(value, str):
-            try:
-                parsed = json.loads(value) if value.startswith("{") else None
-            except (ValueError, RecursionError):
-                parsed = None
-            if parsed is None:
-                return value.encode(errors="replace").decode()
-            value = parsed
-        else:
-            return json.dumps(value)
+def _without_false_counts(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if name.endswith("_tokens"):
+            fields[name] = int(value) if type(value) in (int, float) and 0 <= value <= _MOST_TOKENS else None
+        elif name.endswith("_tokens_details") and not isinstance(value, dict):
+            fields[name] = None
+    return fields

@@ -1,19 +1,20 @@
 """Server-sent events: bytes in, the data of whole events out, however the bytes were split."""
 
 import json
-from itertools import repeat
+
+from replay.wire.failure import StreamError as StreamError
 
 MAX_EVENT_BYTES = 16 << 20
 _KEPT_STRAY_BYTES = 8192
 _BOM = b"\xef\xbb\xbf"
 
 
-class StreamError(Exception):
-    """The stream cannot be read any further. It holds the server's own words, if there were any."""
-
-    def __init__(self, cause: str, said: bytes = b"") -> None:
-        super().__init__(cause)
-        self.said = said
+def plain_events(chunk: bytes) -> list[bytes] | None:
+    """Its events, if it is whole events of one `data: ` line each, as nearly all chunks are."""
+    if chunk[:6] != b"data: " or chunk[-2:] != b"\n\n" or 13 in chunk:  # a carriage return
+        return None
+    events = chunk[6:-2].split(b"\n\ndata: ")
+    return None if 10 in b"".join(events) else events
 
 
 class EventParser:
@@ -51,14 +52,6 @@ class EventParser:
             raise StreamError(f"one event is longer than the limit of {MAX_EVENT_BYTES >> 20} MiB")
         self.at_rest = self.at_rest and not rest
         return events
-
-    def plain_events(self, chunks: list[bytes]) -> list[bytes]:
-        """Their events, if each chunk is whole events of one `data: ` line, as nearly all are. It changes no state."""
-        joined = b"".join(chunks)
-        events = joined[6:-2].split(b"\n\ndata: ")
-        plain = joined[:6] == b"data: " and joined.count(b"\n") == 2 * len(events) and b"\r" not in joined
-        whole = self.at_rest and not self._after_cr and all(map(bytes.endswith, chunks, repeat(b"\n\n")))
-        return events if plain and whole else []
 
     def _take_line(self, line: bytes, events: list[bytes]) -> None:
         if not line:

@@ -2,14 +2,16 @@ import json
 import random
 
 import pytest
+from msgspec.structs import astuple
 
-from replay.wire.reply import Reply, message_in
-from replay.wire.sse import StreamError
+from replay.wire import APIS, Reply, StreamError, message_in
 from tests.mock import DONE, delta, event, usage
+
+CHAT = APIS["chat"].decoder
 
 
 def read(*chunks):
-    reply = Reply()
+    reply = Reply(CHAT)
     for at_ns, chunk in enumerate(chunks):
         reply.feed(chunk, at_ns)
     reply.close(len(chunks))
@@ -33,16 +35,16 @@ def counted(text, output, finish=None):
 )
 def test_usage_counts_the_same_wherever_it_comes(stream):
     reply = read(*stream)
-    assert (reply.token_counts(), list(reply.chunk_ns), reply.whole_text()) == ((4, 2, None), [0, 1], "ab")
+    assert (astuple(reply.usage)[:3], list(reply.chunk_ns), reply.whole_text()) == ((4, 2, None), [0, 1], "ab")
 
 
 @pytest.mark.parametrize("count", [-1, 2**40, "3", True, None, [1]])
 def test_a_count_that_is_no_count_is_left_out(count):
-    assert read(usage(count), DONE).token_counts() == (4, None, None)
+    assert astuple(read(usage(count), DONE).usage)[:3] == (4, None, None)
 
 
 def test_usage_of_only_zeros_is_no_usage():
-    assert read(counted("a", 0, "stop")).token_counts() == (None, None, None)
+    assert astuple(read(counted("a", 0, "stop")).usage)[:3] == (None, None, None)
 
 
 def test_only_events_with_output_have_a_time():
@@ -64,10 +66,10 @@ def test_broken_text_is_mended_and_fails_nothing():
 
 def test_it_says_when_output_may_be_older_than_its_stamp():
     token = delta(content="a")
-    assert [Reply().feed(chunk, 1) for chunk in (token, delta(role="assistant") + token, usage(1) + DONE)] == [
+    assert [Reply(CHAT).feed(chunk, 1) for chunk in (token, delta(role="assistant") + token, usage(1) + DONE)] == [
         False
     ] * 3
-    assert [Reply().feed(token + more, 1) for more in (token, usage(1), b": ping\n\n", b"da")] == [True] * 4
+    assert [Reply(CHAT).feed(token + more, 1) for more in (token, usage(1), b": ping\n\n", b"da")] == [True] * 4
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general
     rng = random.Random(seed)
     plain = [delta(content="é"), delta(reasoning="r"), event({"choices": [{"text": "t"}]})]
     others = [delta(content=""), delta("stop", content="a"), counted("a", 1), DONE, b": ping\n\n", b"\n", b"id: 1\n"]
-    quick, general = Reply(), Reply()
+    quick, general = Reply(CHAT), Reply(CHAT)
     for _ in range(10):
         pool = rng.choice([plain, plain * 5 + others])
         chunks = [b"".join(rng.choices(pool, k=rng.choice([1, 1, 3]))) for _ in range(rng.randint(1, 5))]
@@ -104,7 +106,7 @@ def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general
         assert merged == followed
     for name in ("chunk_ns", "text", "usage", "finish_reason", "done"):
         assert getattr(quick, name) == getattr(general, name)
-    assert Reply().feed_plain(plain, [1, 2, 3]) == []
+    assert Reply(CHAT).feed_plain(plain, [1, 2, 3]) == []
 
 
 @pytest.mark.parametrize("reason", ["error", "abort"])

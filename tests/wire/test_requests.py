@@ -4,7 +4,7 @@ import pytest
 
 from replay.errors import InputError
 from replay.trace.rows import Message, Request
-from replay.wire.body import BodyOptions, build_body
+from replay.wire import BodyOptions, build_body
 from replay.wire.target import Target
 
 
