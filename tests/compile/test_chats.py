@@ -70,7 +70,7 @@ def test_logged_requests_keep_their_times_and_a_datasets_are_only_mentioned(make
     assert make(save([{"timestamp": t, "messages": [USER, ASSISTANT]} for t in times]))["arrival_ns"] == [0, 2 * 10**9]
     made = make(save([{"timestamp": t, "conversation": [USER, ASSISTANT]} for t in times]))
     assert made["arrival_ns"] == [0, 0]
-    assert "--column time=timestamp" in made.notes
+    assert "time=timestamp" in made.notes
 
 
 def test_alpaca_joins_instruction_and_input_under_its_system_prompt(make, save):
@@ -199,5 +199,5 @@ def test_a_column_that_a_guess_leaves_out_is_named_and_can_be_added(make, save):
 
 def test_lines_above_what_looks_like_a_header_are_counted_in_a_note(make, save):
     source = save("Write a poem\n\nName a fruit\nInput, output, system\nTell me a joke\n", "prompts.txt")
-    assert "left out: 2. --format text" in make(source, output_tokens=5).notes
+    assert "left out: 2." in make(source, output_tokens=5).notes
     assert len(make(source, output_tokens=5, format="text").rows) == 4

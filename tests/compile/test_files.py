@@ -93,7 +93,7 @@ def test_a_text_file_is_one_prompt_a_line_whatever_the_lines_look_like(make, sav
 
 def test_a_date_that_reads_two_ways_needs_its_order(make, save):
     source = save(HEADER + "01/02/2024 00:00,1,1\n02/02/2024 00:00,1,1\n", "log.csv")
-    with pytest.raises(InputError, match=r"line 2 has the date '01/02/2024 00:00'.*--date-order"):
+    with pytest.raises(InputError, match=r"line 2 has the date '01/02/2024 00:00'.*date_order"):
         make(source)
     days = [make(source, date_order=order)["arrival_ns"][1] / 86_400e9 for order in ("dmy", "mdy")]
     assert days == [1, 31]
@@ -113,7 +113,7 @@ BAD_ROWS = [
     (GOOD + '{"id": 1}\n' + GOOD, "line 2 has no messages"),
     (GOOD + GOOD.replace("gpt", "narrator") + GOOD, "line 2 has a message whose role, 'narrator'"),
     (GOOD + GOOD.replace('"a"', '"\\ud83d"') + GOOD, "line 2 has half of a surrogate pair"),
-    ((GOOD + GOOD.replace('"a"', '"é"') + GOOD).encode("cp1252"), "line 2 is not UTF-8.*--encoding"),
+    ((GOOD + GOOD.replace('"a"', '"é"') + GOOD).encode("cp1252"), "line 2 is not UTF-8.*encoding="),
     (f'[\n{GOOD},{{"conversations": 3}},\n{GOOD}]', "line 3 has 3 as its messages"),
     (LOG + "2023-11-16 18:15:51,-4,1\n", "line 4 has '-4' as its input length"),
     (LOG + "2023-11-16 18:15:51,1.374,1\n", "line 4 .* thousands or decimals"),
@@ -125,7 +125,7 @@ BAD_ROWS = [
 
 @pytest.mark.parametrize(("content", "message"), BAD_ROWS)
 def test_a_bad_row_is_named_by_line_and_skipped_only_on_request(make, save, content, message):
-    with pytest.raises(InputError, match=message + ".*--skip-bad-rows"):
+    with pytest.raises(InputError, match=message + ".*skip_bad_rows"):
         make(save(content))
     made = make(save(content), skip_bad_rows=True)
     assert len(made.rows) == 2

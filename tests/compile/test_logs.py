@@ -68,7 +68,7 @@ def test_bailian_has_seconds_blocks_of_16_and_conversations(make, save):
 
 def test_blocks_of_another_size_are_noticed(make, save):
     source = save([block_row(0, 200, [1, 2, 3, 4]), block_row(1, 130, [1, 2, 5])])
-    with pytest.raises(InputError, match=r"line 1 has 4 block ids for 200 tokens.*--block-tokens"):
+    with pytest.raises(InputError, match=r"line 1 has 4 block ids for 200 tokens.*block_tokens"):
         make(source)
     assert make(source, block_tokens=64)["prefix_tokens"] == [0, 128]
 
@@ -84,9 +84,9 @@ def test_burstgpt_is_read_by_header_and_its_failed_requests_are_counted(make, sa
 def test_a_log_of_ones_own_needs_its_columns_and_its_unit(make, save):
     source = save("at,up,down\n1700000000250,5,6\n1700000000000,3,4\n", "own.csv")
     columns = {"time": "at", "input_tokens": "up", "output_tokens": "down"}
-    with pytest.raises(InputError, match=r"columns are 'at', 'up', 'down'.*--column"):
+    with pytest.raises(InputError, match=r"columns are 'at', 'up', 'down'.*prompt=NAME"):
         make(source)
-    with pytest.raises(InputError, match=r"line 2.*--time-unit"):
+    with pytest.raises(InputError, match=r"line 2.*time_unit"):
         make(source, columns=columns)
     with pytest.raises(InputError, match="no column 'when'"):
         make(source, columns=columns | {"time": "when"})

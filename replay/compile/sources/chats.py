@@ -6,7 +6,8 @@ from typing import Any
 
 from replay.compile.conversation import Conversation, Part, Turn
 from replay.compile.sources.row import Reading, Row, Skip
-from replay.compile.sources.values import BadRow, as_json, count, is_blank, nested, shown, text
+from replay.compile.sources.values import BadRow, as_json, column, count, is_blank, nested, shown, text
+from replay.errors import setting
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -14,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function_response", "function-response"), "tool"),
     **{role: role for role in ("system", "developer", "function")},
 }
-_SETTING = ("system", "developer")
+_INSTRUCTING = ("system", "developer")
 # Datasets hang their own notes on messages (WildChat: country, hashed_ip), so only the API's fields are sent.
 _MESSAGE_FIELDS = {"name", "tool_calls", "tool_call_id", "function_call", "refusal", "reasoning_content", "reasoning"}
 _SPOKEN = ("role", "from", "content", "value", "text")
@@ -53,12 +54,12 @@ def read_batch(row: Row, reading: Reading) -> Conversation:
     conversation = _request(parts, cap, {name: body[name] for name in body if name not in _SET_BY_RUN}, reading)
     conversation.turns[0].endpoint = None if chat else "completions"
     if "model" in body and "model" not in row and not reading.traffic.model:
-        reading.tally.remarks["Each request's model is kept as its tag; --column model=body.model would send it."] = 1
+        reading.tally.remarks[f"Each request's model is its tag; {column('model', 'body.model')} would send it."] = 1
     return conversation
 
 
 def _conversation(parts: list[Part], row: Row, reading: Reading) -> Conversation:
-    if (system := text(row.get("system"), "system prompt")).strip() and not (parts and parts[0].role in _SETTING):
+    if (system := text(row.get("system"), "system prompt")).strip() and not (parts and parts[0].role in _INSTRUCTING):
         parts.insert(0, Part("system", system))
     fields = {name: row[name] for name in REQUEST_FIELDS if not is_blank(row.get(name))}
     if tools := _tools(fields.pop("tools", None)):
@@ -100,13 +101,13 @@ def _exchanges(parts: list[Part], extra: str | None, reading: Reading) -> Conver
             before.role in ("tool", "function") and part.role == "assistant" for before, part in pairwise(parts)
         )
     else:
-        remarks["Later user turns, which only --turns all sends: {}."] += sum(i > chosen[0] for i in asked)
+        later = sum(index > chosen[0] for index in asked)
+        remarks[f"Later user turns, which only {setting('turns', 'all')} sends: {{}}."] += later
         del chosen[1:]
     if not reading.traffic.output_tokens:
-        remarks["Replies whose recorded reasoning is not in their output length; --output-tokens sets it: {}."] += sum(
-            _has_reasoning(replies[index]) for index in chosen
-        )
-    opening = [part for part in parts[: chosen[0]] if part.role in _SETTING and _says_something(part)]
+        note = "Replies whose recorded reasoning is not in their output length: {}."
+        remarks[note] += sum(_has_reasoning(replies[index]) for index in chosen)
+    opening = [part for part in parts[: chosen[0]] if part.role in _INSTRUCTING and _says_something(part)]
     dropped = chosen[0] - len(opening)
     remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0
     turns = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
@@ -137,7 +138,7 @@ def _parts(value: Any, reading: Reading, verbatim: bool = False) -> list[Part]:
         message = {key.lower(): item for key, item in message.items()}
         speaker = message.get("role") or message.get("from")
         if speaker is None and (pairs := [key for key in message if key in _ROLES and key != "model"]):
-            pairs.sort(key=lambda key: (_ROLES[key] not in _SETTING, _ROLES[key] != "user"))
+            pairs.sort(key=lambda key: (_ROLES[key] not in _INSTRUCTING, _ROLES[key] != "user"))
             parts += [Part(_ROLES[key], text(message[key], "turn")) for key in pairs]
             continue
         if (role := _ROLES.get(speaker := str(speaker).strip().lower())) is None:

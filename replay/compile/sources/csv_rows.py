@@ -1,11 +1,10 @@
 """Streams the rows of a delimited table, whatever its delimiter and whatever stands above its header."""
 
 import csv
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from replay.compile.sources.json_rows import Broken
-from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow, Broken
 
 HEADER_LINES = 50  # how far down a header may be
 _DELIMITERS = ",;\t|"
@@ -18,16 +17,7 @@ class Header(NamedTuple):
     padded: bool  # whether a space follows each delimiter
 
 
-def find_header(lines: Sequence[str], is_known: Callable[[list[str]], bool]) -> Header | None:
-    """The first line with names that we know."""
-    return next((header for header in _readings(lines) if is_known(header.names)), None)
-
-
-def widest_header(lines: Sequence[str]) -> Header | None:
-    return max(_readings(lines), key=lambda header: len(header.names), default=None)
-
-
-def _readings(lines: Sequence[str]) -> Iterator[Header]:
+def possible_headers(lines: Sequence[str]) -> Iterator[Header]:
     for number, line in enumerate(lines, 1):
         if line.strip() and len(line) < 100_000:
             splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}

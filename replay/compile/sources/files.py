@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 
 from replay.compile.conversation import Progress, Tally
 from replay.compile.recipe import Traffic
-from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, find_header, widest_header
+from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, possible_headers
 from replay.compile.sources.json_rows import json_rows
 from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, shown
 from replay.compile.text.tokenizer import quiet_libraries
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -34,32 +34,33 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _DATA_SUFFIXES = {*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|\Z))')
+AS_TEXT = setting("format", "text")
 
 IsHeader = Callable[[list[str], bool], bool]  # takes names, and whether they might be a line of prose
 
 
-class Rows(NamedTuple):
+class Table(NamedTuple):
     place: str  # with a row's number after it, where that row is
     numbered: Iterator[tuple[int, Any]]
 
 
-def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: Progress) -> Iterator[Rows]:
+def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: Progress) -> Iterator[Table]:
     """The rows of each file of a source. Each must be read before the next is asked for."""
     source = traffic.source or ""
     path = Path(source)
     try:
         if source.startswith("hf:") or (path.is_dir() and (traffic.split or traffic.config)):
-            yield Rows(f"{source}, row", _hub_rows(traffic, tally, progress))
+            yield Table(f"{source}, row", _hub_rows(traffic, tally, progress))
             return
         paths = _data_files(path, tally) if path.is_dir() else [path]
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
     if traffic.split or traffic.config:
-        raise InputError(f"--split and --config choose among a dataset's files, but {source} is no folder or hf:NAME.")
+        raise InputError(f"{setting('split')} and {setting('config')} need a folder or hf:NAME, not {source}.")
     for path in paths:
         with _refusing(path), path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as borrowed:
             unit, numbered = _rows(path, borrowed, traffic, is_header, tally)  # whose wrappers close it when done
-            yield Rows(f"{path}, {unit}", _watched(numbered, path, file, progress))
+            yield Table(f"{path}, {unit}", _watched(numbered, path, file, progress))
 
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
@@ -84,7 +85,7 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise InputError(f"{path} is not text in the encoding expected ({error}). Name it with --encoding.") from None
+        raise InputError(f"{path} is not in the encoding expected ({error}). Pass {setting('encoding')}.") from None
     except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         if cause := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from None
@@ -119,7 +120,7 @@ def _rows(
     try:
         text = io.TextIOWrapper(file, traffic.encoding or json.detect_encoding(head), "surrogateescape")
     except LookupError:
-        raise InputError(f"--encoding {traffic.encoding} is not known. Try utf-8, cp1252 or gb18030.") from None
+        raise InputError(f"{setting('encoding', traffic.encoding)} is not known. Try cp1252 or gb18030.") from None
     start = text.read(1 << 16).lstrip("\ufeff")
     if start.count("\0") > 8 or head.startswith((b"PAR1", b"PK\3\4")):
         raise InputError(
@@ -141,13 +142,15 @@ def _text_rows(
         rest = itertools.chain(top, lines)  # JSON whose first row is a bad one
         return json_rows(lambda _: next(rest, ""))
     tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
-    header = find_header(top, lambda names: is_header(names, not tabular))
-    if traffic.format != "text" and (header := header or (widest_header(top) if tabular else None)):
+    headers = list(possible_headers(top))
+    widest = max(headers, key=lambda each: len(each.names), default=None) if tabular else None
+    header = next((each for each in headers if is_header(each.names, not tabular)), widest)
+    if traffic.format != "text" and header:
         above = sum(bool(line.strip(f"{header.delimiter} \n")) for line in top[: header.line - 1])
-        tally.remarks["Lines above the header, which were left out: {}. --format text takes each as a prompt."] += above
+        tally.remarks[f"Lines above the header, which were left out: {{}}. {AS_TEXT} takes each as a prompt."] += above
         return csv_rows(itertools.chain(top[header.line :], lines), header)
     if traffic.format != "text" and suffixes & _JSON_SUFFIXES and start.strip():
-        raise InputError(f"{path} is not JSON: it begins {shown(start)}. For one prompt a line, pass --format text.")
+        raise InputError(f"{path} is not JSON: it begins {shown(start)}. For one prompt a line, pass {AS_TEXT}.")
     numbered = enumerate(itertools.chain(top, lines), 1)
     return ((number, line.removesuffix("\n")) for number, line in numbered if line.strip())
 
@@ -185,7 +188,7 @@ def _hub_rows(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[tu
             splits = datasets.load_dataset(name, traffic.config, streaming=True)
         split = traffic.split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
-            raise InputError(f"{traffic.source} has no split {split!r}. Give --split one of {', '.join(splits)}.")
+            raise InputError(f"{name} has no split {split!r}. Give {setting('split')} one of {', '.join(splits)}.")
         tally.remarks[f"The split {split} was read, of {', '.join(splits)}."] = len(splits) > 1
         for number, row in enumerate(splits[split], 1):
             progress("Reading", number, None)
@@ -194,6 +197,4 @@ def _hub_rows(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[tu
         raise
     except Exception as error:  # the library raises every kind
         cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(
-            f"Cannot load the dataset {name} ({cause}). Check its name and --config; a gated one needs HF_TOKEN."
-        ) from None
+        raise InputError(f"Cannot load {name} ({cause}). Check its name, {setting('config')} and HF_TOKEN.") from None

@@ -5,17 +5,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Broken
 
 _CHUNK = 1 << 20
 _ROW_START = re.compile(r"[^\s,\ufeff]")  # files that were joined have a byte order mark between them
 _NEXT_ROW_LINE = re.compile(r'\n(?=[ \t]?[{\["])')
 _MESSAGE_LIST = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
 _decode = json.JSONDecoder().raw_decode
-
-
-class Broken(BadRow):
-    """A fault after which the next row cannot be found."""
 
 
 def json_rows(read: Callable[[int], str]) -> Iterator[tuple[int, Any]]:

@@ -6,14 +6,14 @@ import xxhash
 
 from replay.compile.conversation import Conversation, Part, Passage, Turn
 from replay.compile.sources.row import Reading, Row, Skip
-from replay.compile.sources.values import BadRow, count, is_blank, label, nested, shown
-from replay.errors import InputError
+from replay.compile.sources.values import BadRow, column, count, is_blank, label, nested, shown
+from replay.errors import InputError, setting
 
 
 def read_log(row: Row, reading: Reading) -> Conversation:
     tokens = count(row.get("input_tokens"), "input length")
     if "output_tokens" not in row and not reading.traffic.output_tokens:
-        raise BadRow("has no output length (--column output_tokens=NAME or --output-tokens DIST supplies one)")
+        raise BadRow(f"has no output length ({column('output_tokens')} or {setting('output_tokens')} supplies one)")
     output_tokens = count(row.get("output_tokens", 1), "output length")
     if not (tokens and output_tokens):
         raise Skip("failed requests, with 0 input or output tokens")
@@ -32,12 +32,12 @@ def _passages(tokens: int, ids: Any, block_tokens: int | None) -> list[Passage]:
     if not isinstance(ids, list):
         raise BadRow(f"has {shown(ids)} as its block ids, which is not a list")
     if block_tokens is None:
-        raise InputError("has block ids of an unknown size. Pass --block-tokens.")
+        raise InputError(f"has block ids of an unknown size. Pass {setting('block_tokens')}.")
     # The last block is partial, and some logs give it no id.
     if not tokens // block_tokens <= len(ids) <= -(-tokens // block_tokens):
         raise BadRow(
             f"has {len(ids)} block ids for {tokens:,} tokens, which does not fit blocks of {block_tokens} "
-            "(--block-tokens sets their size)"
+            f"({setting('block_tokens')} sets their size)"
         )
     numbers = [each if type(each) is int and 0 <= each < 2**62 else _number(each) for each in ids]
     named = min(tokens, len(ids) * block_tokens)

@@ -7,13 +7,12 @@ from typing import Any
 
 from replay.compile.conversation import Conversation, Progress, Tally
 from replay.compile.recipe import Traffic
-from replay.compile.sources.files import Rows, tables
+from replay.compile.sources.files import AS_TEXT, Table, tables
 from replay.compile.sources.formats import ALIASES, FORMATS, GENERIC, TEXT, Binding, Format, plain, unit_in
-from replay.compile.sources.json_rows import Broken
 from replay.compile.sources.row import Reading, Row, Skip
 from replay.compile.sources.traces import is_trace, read_trace
-from replay.compile.sources.values import BadRow, label, shown, time_ns
-from replay.errors import InputError
+from replay.compile.sources.values import BadRow, Broken, column, label, shown, time_ns
+from replay.errors import InputError, setting
 
 _LOOK_AHEAD = 20  # rows in which a format may show itself
 _BAD_ROWS_SHOWN = 3
@@ -37,7 +36,7 @@ def read_source(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[
                 later = conversation.parent in seen
                 seen.add(conversation.name)
                 if later:
-                    tally.skipped["later turns, under --turns first"] += 1
+                    tally.skipped[f"later turns, under {setting('turns', 'first')}"] += 1
                     continue
             yield conversation
     if reading.unsent_fields:
@@ -52,7 +51,7 @@ def _candidates(traffic: Traffic) -> list[Format]:
         name = plain(ALIASES.get(plain(traffic.format), traffic.format))
         if not (formats := [each for each in (*FORMATS, TEXT) if plain(each.name) == name]):
             names = ", ".join(each.name for each in (*FORMATS, TEXT))
-            raise InputError(f"--format {traffic.format} is not known. Leave it out, or use one of {names}, trace.")
+            raise InputError(f"{setting('format', traffic.format)} is not known. Use one of {names}, trace.")
     elif "prompt" in traffic.columns or "input_tokens" in traffic.columns:
         # A named column does not make a log Azure's or BurstGPT's, whose units it would then be given.
         formats = [each for each in formats if each in GENERIC]
@@ -61,13 +60,13 @@ def _candidates(traffic: Traffic) -> list[Format]:
         unknown = traffic.columns.keys() - roles
         problem = f"{min(unknown)} is not a role here" if unknown else "these roles do not go together"
         raise InputError(
-            f"--column: {problem}. Text has prompt or messages, context, reply and system; a log has input_tokens, "
-            "blocks and session; both have output_tokens, time, model and tag."
+            f"{setting('columns')}: {problem}. Text has prompt or messages, context, reply and system; a log has "
+            "input_tokens, blocks and session; both have output_tokens, time, model and tag."
         )
     return able
 
 
-def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> Iterator[Conversation]:
+def _conversations(rows: Table, formats: Sequence[Format], reading: Reading) -> Iterator[Conversation]:
     traffic, tally = reading.traffic, reading.tally
     found, rows = _recognise(rows, formats, traffic)
     reading.block_tokens = traffic.block_tokens or found.block_tokens
@@ -82,9 +81,11 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
         tally.remarks[_how_it_is_read(found, binding, unit, reading.block_tokens)] = 1
         used = {key for key, *_ in binding.values()}
         if found in GENERIC and (unused := [key for key in keys if key and key not in used]):
-            tally.remarks[f"Columns that are not used: {', '.join(map(shown, unused[:12]))}. See --column."] = 1
+            tally.remarks[
+                f"Columns that are not used: {', '.join(map(shown, unused[:12]))}. See {setting('columns')}."
+            ] = 1
         if "time" not in binding and "time" not in traffic.columns and "timestamp" in map(plain, keys):
-            tally.remarks["Its timestamps are not used as arrivals; --column time=timestamp would do so."] = 1
+            tally.remarks[f"Its timestamps are not used as arrivals; {column('time', 'timestamp')} would do so."] = 1
         return binding, unit
 
     timed = False
@@ -96,15 +97,14 @@ def _conversations(rows: Rows, formats: Sequence[Format], reading: Reading) -> I
             conversation = found.read(row, reading)
             if timed := timed or "time" in row:
                 conversation.time_ns = time_ns(row.get("time"), unit, traffic.date_order)
-            for role in ("model", "tag"):
-                for turn in conversation.turns if role in row else ():
-                    setattr(turn, role, label(row[role]))
+            for turn in conversation.turns:
+                turn.model, turn.tag = label(row.get("model")), label(row.get("tag"))
         except Skip as skip:
             tally.skipped[str(skip)] += 1
         except BadRow as fault:
             _bad_row(f"{rows.place} {number} {fault}", isinstance(fault, Broken), reading)
         except InputError as error:
-            raise InputError(f"{rows.place} {number} {error}") from None
+            raise InputError(f"{rows.place} {number} {error.message}") from None
         else:
             yield conversation
 
@@ -124,7 +124,7 @@ def _bad_row(problem: str, fatal: bool, reading: Reading) -> None:
     if fatal:
         raise InputError(f"{problem}. Mend the file; the rows after this one cannot be found.")
     if not reading.traffic.skip_bad_rows:
-        raise InputError(f"{problem}. Mend it, or pass --skip-bad-rows.")
+        raise InputError(f"{problem}. Mend it, or pass {setting('skip_bad_rows', True)}.")
     reading.tally.skipped["bad rows"] += 1
     if reading.tally.skipped["bad rows"] <= _BAD_ROWS_SHOWN:
         reading.tally.remarks[f"Skipped: {problem}.".replace("{}", "{ }")] = 1
@@ -150,7 +150,7 @@ def _by_role(record: dict[str, Any], binding: Binding) -> Row:
     return row
 
 
-def _recognise(rows: Rows, formats: Sequence[Format], traffic: Traffic) -> tuple[Format, Rows]:
+def _recognise(rows: Table, formats: Sequence[Format], traffic: Traffic) -> tuple[Format, Table]:
     """The format of a file, and all its rows."""
     top = list(itertools.islice(rows.numbered, _LOOK_AHEAD))
     numbered = itertools.chain(top, rows.numbered)
@@ -166,13 +166,13 @@ def _recognise(rows: Rows, formats: Sequence[Format], traffic: Traffic) -> tuple
             return each, rows._replace(numbered=numbered)
     lists = [value for value in records[0].values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(top) == len(lists) == 1 and not rows.place.endswith("item"):  # rows wrapped as in {"data": [...]}
-        return _recognise(Rows(f"{file}, item", enumerate(lists[0], 1)), formats, traffic)
+        return _recognise(Table(f"{file}, item", enumerate(lists[0], 1)), formats, traffic)
     columns = ", ".join(shown(key) for key in itertools.islice(records[0], 20))
     for role in sorted(named):
         if all(role not in each.bind(records[0], traffic.columns) for each in formats):
-            raise InputError(f"{file} has no column {traffic.columns[role]!r} for --column {role}. It has {columns}.")
+            raise InputError(f"{file} has no column {traffic.columns[role]!r} for the role {role}. It has {columns}.")
     raise InputError(
         f"{file} is not in {f'the format {traffic.format}' if traffic.format else 'a known format'}: its columns are "
-        f"{columns}. Name them: --column prompt=NAME for text, or --column time=NAME --column input_tokens=NAME "
-        "--column output_tokens=NAME for a log. For one prompt a line, pass --format text."
+        f"{columns}. Name them: {column('prompt')} for text, or {column('time')} {column('input_tokens')} "
+        f"{column('output_tokens')} for a log. For one prompt a line, pass {AS_TEXT}."
     )

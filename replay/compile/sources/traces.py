@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from replay.compile.conversation import Conversation, Part, Progress, Tally, Turn
 from replay.compile.recipe import Traffic
-from replay.errors import InputError
+from replay.errors import InputError, setting
 from replay.trace.read import TraceFile
 from replay.trace.schema import OUTPUT_TEXT, RESULT_SCHEMA, TRACE_SCHEMA
 
@@ -56,7 +56,7 @@ def read_trace(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[C
                 if len({row["turn"] for row in rows}) < len(rows):
                     raise InputError(f"{trace.path} has a turn twice in session {session}. Give each its own.")
                 if traffic.turns == "first":
-                    tally.remarks["Later turns that --turns first left out: {}."] += len(rows) - 1
+                    tally.remarks[f"Later turns that {setting('turns', 'first')} left out: {{}}."] += len(rows) - 1
                     del rows[1:]
                 yield _conversation(rows)
         done += len(batch)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import dateutil.parser  # type: ignore[import-untyped, unused-ignore]
 
 from replay.compile.draws import MOST_TOKENS
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 MOST_ROW_CHARACTERS = 32 << 20
 MOST_DEPTH = 100
@@ -26,6 +26,14 @@ _NANOSECONDS = re.compile(r":\d\d[.,]\d{6}(\d{1,3})")
 
 class BadRow(Exception):
     """Its text ends the sentence that begins with the row's place."""
+
+
+class Broken(BadRow):
+    """A fault after which the next row cannot be found."""
+
+
+def column(role: str, name: str = "NAME") -> str:
+    return setting("columns", f"{role}={name}")
 
 
 def shown(value: Any) -> str:
@@ -52,7 +60,7 @@ def text(value: Any, what: str) -> str:
         value.encode()
     except UnicodeEncodeError as error:
         if "\udc80" <= value[error.start] <= "\udcff":  # how the decoder marks a byte that it cannot read
-            raise BadRow("is not UTF-8 (name the file's encoding, as in --encoding cp1252)") from None
+            raise BadRow(f"is not UTF-8 (name the file's encoding, as in {setting('encoding', 'cp1252')})") from None
         raise BadRow(f"has half of a surrogate pair, {value[error.start]!a}, which no server can be sent") from None
     return value
 
@@ -85,11 +93,8 @@ def as_json(fields: dict[str, Any]) -> str | None:
     else:
         raise BadRow(TOO_DEEP)
     try:
-        return (
-            text(json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":")), "JSON")
-            if fields
-            else None
-        )
+        spelled = json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        return text(spelled, "JSON") if fields else None
     except (TypeError, ValueError) as error:
         raise BadRow(f"has a value that JSON cannot hold ({error})") from None
 
@@ -127,8 +132,8 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
     if is_number(value):
         if unit is None:
             raise InputError(
-                f"has the time {shown(value)}, which does not show its unit. Pass --time-unit s, ms, us or ns, "
-                "or `--column time=` to ignore times."
+                f"has the time {shown(value)}, which shows no unit. Pass {setting('time_unit')} s, ms, us or ns, "
+                f"or `{column('time', '')}` to ignore times."
             )
         time = round(_decimal(value, "time", whole=False) * UNIT_NS[unit])
     elif isinstance(value, timedelta):
@@ -142,7 +147,7 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
         time = (date - _EPOCH if date.tzinfo else date.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND * 1000
         time += int(beyond[1].ljust(3, "0")) if beyond else 0
     if abs(time) >= 2**62:
-        raise BadRow(f"has the time {shown(value)}, which is out of range (check --time-unit)")
+        raise BadRow(f"has the time {shown(value)}, which is out of range (check {setting('time_unit')})")
     return time
 
 
@@ -163,11 +168,9 @@ def _date(spelled: str, order: str | None) -> datetime:
         if first == second:
             return cast(datetime, first)
     except (ValueError, ArithmeticError):
-        raise BadRow(
-            f"has {shown(spelled)} as its time, which is neither a number nor a date with a known zone"
-        ) from None
+        raise BadRow(f"has {shown(spelled)} as its time, which is no number, nor a date with a known zone") from None
     if (first.day, first.month) == (second.month, second.day):
-        raise InputError(f"has the date {shown(spelled)}: is the day or the month first? Pass --date-order dmy or mdy.")
+        raise InputError(f"has the date {shown(spelled)}: day or month first? Pass {setting('date_order')} dmy or mdy.")
     raise BadRow(f"has {shown(spelled)} as its time, which lacks a date (a spreadsheet may have cut it)")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 Ids = npt.NDArray[np.uint32]
 _BATCH_CHARACTERS = 1 << 19  # an encoding takes about 100 bytes a token until it is dropped
@@ -79,7 +79,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     except Exception as error:  # the libraries raise every kind, Exception itself included
         cause = " ".join(str(error).strip().partition("\n")[0].split())[:200].rstrip(".")
         raise InputError(
-            f"Cannot load the tokenizer {name!r} ({cause}). Give --tokenizer a Hugging Face name such as "
+            f"Cannot load the tokenizer {name!r} ({cause}). Give {setting('tokenizer')} a Hugging Face name such as "
             "openai-community/gpt2 (a gated one needs HF_TOKEN), a folder with a tokenizer.json, or `words`."
         ) from None
 
