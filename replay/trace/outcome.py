@@ -1,0 +1,61 @@
+"""How a request and a run end. Workers import this, so it leaves pyarrow unloaded."""
+
+from enum import StrEnum, auto
+
+import msgspec
+
+
+class Status(StrEnum):
+    OK = auto()
+    HTTP_ERROR = auto()
+    STREAM_ERROR = auto()
+    CONNECT_ERROR = auto()
+    CLIENT_ERROR = auto()  # this machine ran out of files, ports or memory
+    TIMEOUT = auto()
+    INTERRUPTED = auto()
+    UNSENT = auto()
+
+
+class StopReason(StrEnum):
+    DURATION = auto()
+    HOPELESS = auto()  # a capacity search knew enough
+    INTERRUPTED = auto()
+    REFUSED = auto()
+    BAD_TRACE = auto()
+    WORKER_LOST = auto()
+    JOURNAL_FAILED = auto()
+    RECOVERED = auto()
+
+    @property
+    def planned(self) -> bool:
+        return self in (StopReason.DURATION, StopReason.HOPELESS)
+
+
+class Stop(msgspec.Struct, frozen=True):
+    """Why a run ended before its trace did."""
+
+    reason: StopReason
+    message: str
+
+
+class Record(msgspec.Struct, gc=False, array_like=True):
+    """What happened to one row. Stored by position: add a field only at the end, with a default."""
+
+    status: Status
+    error: str | None = None
+    scheduled_ns: int | None = None
+    released_ns: int | None = None
+    started_ns: int | None = None
+    sent_ns: int | None = None
+    first_token_ns: int | None = None
+    last_token_ns: int | None = None
+    chunk_ns: list[int] | None = None
+    stamp_error_ns: int | None = None
+    end_ns: int | None = None
+    http_status: int | None = None
+    finish_reason: str | None = None
+    server_input_tokens: int | None = None
+    server_output_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_hash: str | None = None
+    output_text: str | None = None
