@@ -39,8 +39,7 @@ class Level:
     lagged: bool
     queue_grew: bool
     pace: float  # requests a second that the server got through
-    missed_share: float
-    excess: float  # that share, as a multiple of what the goal allows
+    excess: float  # the share that missed, as a multiple of what the goal allows
     latency_s: float  # of a typical request
     at_once: bool  # no higher rate would have been harder on the server
     beyond_reach: bool  # too many missed though they had the server to themselves
@@ -73,7 +72,6 @@ def assess(rate: float, course: Course, goal: Goal, lagged: bool = False, cut: b
         queue_grew=queue_pace is not None and rate > queue_pace * (1 + _GROWTH),
         # Early in a flood, first tokens only show a batch filling up.
         pace=float(throughput if queue_pace is None or course.finished.mean() < 0.5 else queue_pace),
-        missed_share=missed_share,
         excess=missed_share * requests / (goal.misses_allowed(requests) + 0.5),
         latency_s=float(np.median(latencies_s)),
         at_once=_as_if_at_once(course, goal.slo, (requests - 1) / rate, float(latencies_s.min())),

@@ -14,7 +14,6 @@ from replay.study.level import Level
 MOST_RUNS = 8
 PROMISED = 1.1  # the ratio of a failing rate to a passing one at which the limit counts as found
 _CLOSE = 1.05  # and the ratio at which more runs are not worth their time
-_NUDGE = 1.04  # a step that is still close after rounding
 _FIRST_SPAN_S = 4
 _HIGHEST_FIRST_RATE = 1000
 _LEAP = 8  # up, while nothing has failed
@@ -52,7 +51,7 @@ def next_rate(levels: Sequence[Level], requests: int) -> float | None:
 
 
 def _choose(levels: Sequence[Level]) -> float | None:
-    bracket, left = Bracket.of(levels), MOST_RUNS - len(levels)
+    bracket = Bracket.of(levels)
     low = max((level for level in levels if level.held), key=lambda level: level.rate, default=None)
     if bracket.unknown == [levels[-1]]:  # once may be a hiccup; twice is the client's own limit
         return levels[-1].rate
@@ -62,32 +61,22 @@ def _choose(levels: Sequence[Level]) -> float | None:
         return None if low.at_once else low.rate * _LEAP
     if low is None:
         lowest = _IDLE / high.latency_s
-        return None if high.beyond_reach or high.rate <= lowest else max(_below(high, levels), lowest * 0.99)
+        return None if high.beyond_reach or high.rate <= lowest else max(_below(high), lowest * 0.99)
     if high.rate <= low.rate * _CLOSE:
         return low.rate if bracket.best and bracket.best.lagged else None
-    # An overloaded run and one that held agree on about where the limit is: stay near it.
-    if high.pace * _OVERLOAD < high.rate and high.pace / _OVERLOAD < low.rate < high.pace * PROMISED and left > 3:
-        return min(max(high.pace * _UNDER, low.rate * _NUDGE**2), high.rate / _NUDGE)
-    # Otherwise follow them only so far that, if they mislead, halving can still finish in the runs that are left.
-    reach, middle = PROMISED ** (2 ** (left - 1)) * 0.99, math.sqrt(low.rate * high.rate)
-    if high.rate / low.rate > reach**2:
-        return middle
-    return min(max(_between(low, high, middle), high.rate / reach), low.rate * reach)
+    if _overloaded(high) and low.rate < high.pace * PROMISED:  # the limit is near its pace: just under, then just over
+        return min(max(high.pace * _UNDER, low.rate * PROMISED * 0.99), high.rate / _CLOSE)
+    return math.sqrt(low.rate * high.rate)
 
 
-def _below(high: Level, levels: Sequence[Level]) -> float:
-    """While nothing has held: just under the pace of an overloaded server, else ever longer steps down."""
-    tries = len(levels) - 1
-    step = 1 + (0.06 + 0.5 * high.missed_share) * 2 ** max(tries - 1, 0)
-    if high.pace * _OVERLOAD < high.rate and tries < 2:
+def _below(high: Level) -> float:
+    """While nothing has held: just under the server's pace, or lower if many missed without an overload."""
+    if _overloaded(high):
         return high.pace * _UNDER
     # With k requests in flight, the chance that one must queue falls about as the k-th power of the load.
-    thinning: float = high.excess ** (1 / (high.pace * high.latency_s + 1.3))
-    return min(high.pace * _UNDER, high.rate / max(step, thinning))
+    thinning: float = high.excess ** (1 / (high.pace * high.latency_s + 1))
+    return min(high.pace * _UNDER, high.rate / max(PROMISED, thinning))
 
 
-def _between(low: Level, high: Level, middle: float) -> float:
-    """Just under the server's pace, or just over what held if that is near the pace already."""
-    if high.pace * PROMISED > high.rate or high.pace * 1.2 < low.rate:  # its pace says nothing of the limit
-        return middle
-    return min(max(high.pace * _UNDER, low.rate * _NUDGE), high.rate / _NUDGE)
+def _overloaded(level: Level) -> bool:
+    return level.rate > level.pace * _OVERLOAD

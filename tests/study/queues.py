@@ -58,9 +58,9 @@ class Queue:
         )
         return assess(rate, course, self.goal, cut=not finished.all())
 
-    def search(self, spoil=lambda level, index: level):
+    def search(self, spoil=lambda level, index: level, choose=next_rate):
         levels = []
-        while rate := next_rate(levels, self.requests):
+        while rate := choose(levels, self.requests):
             levels.append(spoil(self.level(rate), len(levels)))
         return levels
 

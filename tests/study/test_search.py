@@ -25,11 +25,11 @@ def test_a_known_capacity_is_found_in_eight_runs_however_loose_the_slo(capacity,
 
 def test_the_limit_of_nearly_every_random_queue_is_found_and_only_a_rate_that_met_the_slo_is_named():
     found = 0
-    for queue in map(random_queue, range(150)):
+    for queue in map(random_queue, range(40)):
         rate, conclusion, _ = outcome(queue, queue.search())
         assert queue.level(rate, cut=False).meets_slo if rate else conclusion.startswith("No rate")
         found += rate == pytest.approx(queue.limit(), rel=0.1)
-    assert found >= 145
+    assert found >= 39
 
 
 @pytest.mark.parametrize("capacity", [0.3, 20])

@@ -24,14 +24,16 @@ def codes(document):
     return {warning["code"] for warning in document["warnings"]}
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_simulated_servers_capacity_and_cuts_hopeless_levels(sweep, trace_of, tmp_path):
     trace, flags = trace_of(100, output_tokens=4), ("--slo", "ttft=500ms", "--html", tmp_path / "sweep.html")
     with simulated_server(step_ms=50, decode_ms=0, prefill_ms=0, max_batch=5) as url:  # 25 requests/s
-        document = sweep(trace, url, *flags)
+        searches = (sweep(trace, url, *flags, "--force") for _ in range(4))  # a busy machine may spoil some
+        document = next(each for each in searches if "client_limit" not in codes(each))
         assert sweep(trace, url, *flags) == document
     levels = {level["rate"]: level for level in document["levels"]}
     assert len(levels) <= 8 and levels[document["max_rate"]]["meets_slo"]
-    assert document["max_rate"] == pytest.approx(25, rel=0.1) or "client_limit" in codes(document)
+    assert document["max_rate"] == pytest.approx(25, rel=0.1)
     assert levels[max(levels)]["stopped"]["reason"] == "hopeless"
     assert "<html" in (tmp_path / "sweep.html").read_text()
 
@@ -62,6 +64,7 @@ def test_other_work_is_refused_and_force_deletes_only_what_the_study_made(serve,
     )
 
 
+@pytest.mark.slow
 def test_the_next_level_waits_until_the_gauges_show_an_idle_server(serve, sweep, trace_of):
     async def on_get(exchange):
         if exchange.path != "/metrics":
@@ -84,6 +87,7 @@ def test_a_server_that_refuses_everything_ends_the_study_and_the_level_is_run_ag
     assert sweep(trace, server, "--rate", "50")["levels"][0]["completed"] == requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ttft", "verdict"), [(0, None), (5, False)])
 def test_a_stalled_client_fails_no_level_unless_the_server_clearly_did(serve, trace_of, tmp_path, ttft, verdict):
     async def reply(exchange):
@@ -122,7 +126,7 @@ def test_bad_flags_are_refused_before_anything_is_sent(serve, sweep, trace_of, f
 
 def test_a_rate_that_think_times_hold_back_is_not_taken_for_the_servers(serve, sweep, trace_of):
     talks = {"session_id": [i // 2 for i in range(20)], "turn": [0, 1] * 10, "think_ns": [0, 10**9] * 10}
-    document = sweep(trace_of(**talks), serve(), "--slo", "ttft=20s", "--rate", 200)
+    sweeps = (sweep(trace_of(**talks), serve(), "--slo", "ttft=20s", "--rate", 200, "--force") for _ in range(4))
+    document = next(each for each in sweeps if "client_limit" not in codes(each))
     said = [warning["message"] for warning in document["warnings"] if warning["code"] == "short_trace"]
-    assert document["max_rate"] is None or ("came due" in said[0] and "came due" in document["conclusion"])
-    assert document["max_rate"] or "client_limit" in codes(document)
+    assert document["max_rate"] == 200 and "came due" in said[0] and "came due" in document["conclusion"]
