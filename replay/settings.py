@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from replay.errors import InputError, setting
-from replay.wire.body import PATHS
+from replay.wire import APIS
 from replay.wire.engines import ENGINES, engine_named
 
 DEFAULT_TIMEOUT_S = 600.0
@@ -84,7 +84,7 @@ class Settings:
     load: Load = field(default_factory=lambda: Load())
     model: str | None = _field(None, Role.SERVER, _REQUESTS, "NAME", "Default: the server's only model.")
     endpoint: str | None = _field(
-        None, Role.WORK, _REQUESTS, "API", "chat or completions. Default: each row's.", choices=tuple(PATHS)
+        None, Role.WORK, _REQUESTS, "API", "chat or completions. Default: each row's.", choices=tuple(APIS)
     )
     force_length: bool = _field(
         True,

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from replay.errors import setting
 from replay.run.plan.feed import slots_of
 from replay.run.plan.preflight import Server, check_context, identify_server
 from replay.run.plan.route import route_of
@@ -22,7 +23,7 @@ from replay.trace.metadata import ClientInfo, ServerInfo, stored_settings
 from replay.trace.read import TraceFile
 from replay.units import as_ns
 from replay.version import __version__
-from replay.wire.body import BodyOptions
+from replay.wire import BodyOptions
 
 _STREAMS_A_WORKER = 300  # at a typical 100 tokens/s each, about two thirds of what one core reads
 _LONG_PAUSE_NS = 10 * 10**9
@@ -114,22 +115,22 @@ def local_cores() -> int:
 
 def _caveats(launch: Launch) -> list[str]:
     settings, survey, engine = launch.settings, launch.survey, launch.server.engine
-    caveats = []
+    caveats, fresh, salt = [], setting("fresh_cache"), setting("salt", "TEXT")
     if survey.spacing_ns:
-        caveats.append("The trace's requests are all due at one instant, so --rate spaces them evenly.")
+        caveats.append(f"The trace's requests are all due at one instant, so {setting('rate')} spaces them evenly.")
     if survey.first_ns > _LONG_PAUSE_NS and not launch.plan.closed_loop:
         caveats.append(f"The first request is due only after {survey.first_ns / 1e9:,.0f} s, as the trace says.")
     if settings.force_length and not engine.force:
         caveats.append(f"Output length cannot be forced on {engine.name}: replies may end early (`length_mismatch`).")
     if settings.fresh_cache and engine.fresh_cache is None:
         caveats.append(
-            f"--fresh-cache has no means to avoid the prefix cache of this server ({engine.name}), so it may be warm. "
-            "Pass a new --salt TEXT for each run, or restart the server."
+            f"{fresh} has no means to avoid the prefix cache of this server ({engine.name}), so it may be warm. "
+            f"Pass a new {salt} for each run, or restart the server."
         )
     if settings.fresh_cache and engine.fresh_cache == "cache_prompt":
         caveats.append(
-            "--fresh-cache sends cache_prompt: false, which also disables prefix reuse within this run. "
-            "--salt TEXT would keep that."
+            f"{fresh} sends cache_prompt: false, which also disables prefix reuse within this run. "
+            f"{salt} would keep that."
         )
     if launch.plan.route.proxy:
         caveats.append("Requests go through the environment's proxy, so its delay is in every figure.")

@@ -7,22 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, setting
 from replay.net.get import Unreachable, get
 from replay.net.transport import raise_file_limit
 from replay.run.plan.scan import Survey, count_over
 from replay.run.shard.messages import Route
-from replay.run.shard.refusals import cure_for
+from replay.run.shard.refusals import advice_for
 from replay.settings import Settings
 from replay.trace.read import TraceFile
+from replay.wire import message_in
 from replay.wire.engines import ENGINES, Engine, context_of, engine_named, engine_of
-from replay.wire.reply import message_in
 
 _ANSWER_S = 10
 _STARTING = (502, 503, 504)
 _OWN_FILES = 32
 _TEMPLATE_TOKENS = 64
-_NO_CHECK = "--no-check sends it anyway"
+_NO_CHECK = f"{setting('check', False)} sends it anyway"
+_MODEL = setting("model")
 
 Listing = dict[str, dict[str, Any]]  # the entries of GET /v1/models, by id
 
@@ -41,7 +42,7 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
     if model is None and None in survey.models:
         model = _only_model(listing, route, notify)
     elif settings.model and None not in survey.models:
-        notify("--model is for rows that name none, and every row of this trace names its own. Those are sent.")
+        notify(f"{_MODEL} is for rows that name none, and every row of this trace names its own. Those are sent.")
         model = None
     wanted = sorted({name or model for name in survey.models} - {None}, key=str)
     entries = {name: _entry_for(str(name), listing) for name in wanted}
@@ -50,7 +51,7 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
     unlisted = [name for name in wanted if entries[name] is None]
     if listing and settings.check and not engine.any_model and unlisted:
         name = unlisted[0]
-        cure = "Pass one of those as --model" if name == model else "The trace's `model` column asks for it: load it"
+        cure = f"Pass one of those as {_MODEL}" if name == model else "The trace's `model` column asks for it: load it"
         has = route.target.scrub(f"has no model {name!r}, only {_names(listing)}")
         raise InputError(f"{route.target.shown} {has}. {cure} ({_NO_CHECK}).")
     # An adapter has its base model's context, and may not state it.
@@ -83,8 +84,8 @@ def check_files(streams: int) -> None:
     if streams + _OWN_FILES > (limit := raise_file_limit()):
         raise InputError(
             f"This run opens {streams:,} connections at once in one process, but the client may open only {limit:,} "
-            f"files. Raise the hard limit (`ulimit -n {streams + 2 * _OWN_FILES}`), add --workers, or lower the load "
-            "with --concurrency or --max-in-flight."
+            f"files. Raise the hard limit (`ulimit -n {streams + 2 * _OWN_FILES}`), add {setting('workers')}, or lower "
+            f"the load with {setting('concurrency')} or {setting('max_in_flight')}."
         )
 
 
@@ -98,7 +99,7 @@ def _await_listing(route: Route, settings: Settings, notify: Callable[[str], Non
                 waited = f" after {settings.wait_s:g} s" if settings.wait_s else ""
                 raise ReplayError(
                     f"The server at {route.target.shown} does not answer{waited}: {error}. "
-                    "Check the URL and that it is running; --wait S waits for one that is starting."
+                    f"Check the URL and that it is running; {setting('wait_s', 'S')} waits for one that is starting."
                 ) from None
         if not told:
             notify(f"Waiting up to {settings.wait_s:g} s for {route.target.shown}.")
@@ -114,7 +115,7 @@ def _listing(route: Route, check: bool) -> Listing:
         error = route.target.scrub(f"HTTP {answer.status}: {said}")[:500].rstrip(".: ")
         if answer.status in _STARTING:
             raise Unreachable(error)
-        raise ReplayError(f"The server at {route.target.shown} answers {error}. {cure_for(error)}")
+        raise ReplayError(f"The server at {route.target.shown} answers {error}. {advice_for(answer.status, said)}")
     try:
         document = json.loads(answer.body.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -129,9 +130,9 @@ def _only_model(listing: Listing, route: Route, notify: Callable[[str], None]) -
     bases = [name for name, entry in listing.items() if not entry.get("parent")] or list(listing)  # not adapters
     if len(bases) > 1:
         names = route.target.scrub(_names(listing))
-        raise InputError(f"{route.target.shown} serves several models: {names}. Choose one with --model.")
+        raise InputError(f"{route.target.shown} serves several models: {names}. Choose one with {_MODEL}.")
     if not bases:
-        notify("The server lists no model, so the requests name none. If it needs one, pass --model.")
+        notify(f"The server lists no model, so the requests name none. If it needs one, pass {_MODEL}.")
     return bases[0] if bases else None
 
 

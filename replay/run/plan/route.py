@@ -7,7 +7,7 @@ import urllib.request
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from replay.errors import InputError
+from replay.errors import InputError, setting
 from replay.run.shard.messages import Route
 from replay.secrets import split_secrets
 from replay.settings import Settings
@@ -17,7 +17,9 @@ from replay.wire.target import Target
 def route_of(settings: Settings) -> Route:
     url = settings.url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
     if not url:
-        raise InputError("No server is named. Pass --url, such as http://localhost:8000, or set OPENAI_BASE_URL.")
+        raise InputError(
+            f"No server is named. Pass {setting('url')}, such as http://localhost:8000, or set OPENAI_BASE_URL."
+        )
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     secrets: list[str] = []
     split_secrets(dict(settings.extra_body), secrets)
@@ -29,11 +31,11 @@ def route_of(settings: Settings) -> Route:
     if transport == "auto":
         transport = "kernel" if sys.platform == "linux" and not proxy else "aiohttp"
     if transport == "kernel" and sys.platform != "linux":
-        raise InputError("The kernel transport needs Linux. Use --transport auto.")
+        raise InputError(f"The kernel transport needs Linux. Use {setting('transport', 'auto')}.")
     if transport == "kernel" and proxy:
         raise InputError(
             f"The kernel transport cannot use the proxy that the environment names. Add {target.host} to NO_PROXY, "
-            "or use --transport auto."
+            f"or use {setting('transport', 'auto')}."
         )
     return Route(target, transport, proxy, _certificates(settings.ca_cert), settings.insecure)
 
@@ -59,7 +61,7 @@ def _certificates(path: str | None) -> str | None:
         pem = Path(path).read_bytes().decode("ascii", "ignore")
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
     except (ssl.SSLError, ValueError):
-        raise InputError(f"--ca-cert {path} holds no certificate. Name a file in PEM format.") from None
+        raise InputError(f"{setting('ca_cert', path)} holds no certificate. Name a file in PEM format.") from None
     except OSError as error:
-        raise InputError(f"Cannot read --ca-cert {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {setting('ca_cert', path)}: {error.strerror}. Check the path.") from None
     return pem

@@ -3,29 +3,41 @@
 import re
 from collections.abc import Callable
 
+from replay.errors import as_flag, setting, spell
 from replay.run.shard.call import Call
 from replay.run.shard.messages import Stop
+from replay.wire import message_in
 
 _FIRST = 10
 
-_CURES = (  # most specific first
-    (r"^HTTP 40[13]", "Set OPENAI_API_KEY, or pass the key with --header."),
-    (r"^HTTP 3", "Redirects are not followed: give that address as --url."),
-    (r"ignore_eos|min_tokens", "Pass --no-force-length, or name the server's kind with --engine."),
-    (r"context|too long|max.model.len", "Filter the trace: replay convert TRACE -o NEW --max-total-tokens N."),
-    (r"max_completion_tokens", "Pass --engine openai, which sends max_completion_tokens."),
-    (r"temperature", """Leave it out with --extra-body '{"temperature": null}'."""),
-    (r"stream_options", """Leave it out with --extra-body '{"stream_options": null}'."""),
-    (r"chat.template", "The model has no chat template: pass --endpoint completions."),
-    (r"(?i)model", "Check --model."),
-    (r"^HTTP 40[45]", "Check --url and --endpoint."),
-    (r"^HTTP 4(00|22)", "If it refuses a field, pass --engine or --no-force-length, or null it in --extra-body."),
-    (r"", "See the server's log; --wait S waits for one that is starting."),
+_UNFORCED, _ENGINE, _BODY = setting("force_length", False), setting("engine"), setting("extra_body")
+
+_ADVICE = (  # the status, the server's words, and the cure; most specific first
+    ("40[13]", "", f"Set OPENAI_API_KEY, or pass the key with {setting('headers')}."),
+    ("3..", "", f"Redirects are not followed: give that address as {setting('url')}."),
+    ("", "ignore_eos|min_tokens", f"Pass {_UNFORCED}, or name the server's kind with {_ENGINE}."),
+    ("", "context|too long|max.model.len", "Filter the trace: replay convert TRACE -o NEW --max-total-tokens N."),
+    ("", "max_completion_tokens", f"Pass {setting('engine', 'openai')}, which sends max_completion_tokens."),
+    ("", "temperature", f"""Leave it out with {_BODY} '{{"temperature": null}}'."""),
+    ("", "stream_options", f"""Leave it out with {_BODY} '{{"stream_options": null}}'."""),
+    ("", "chat.template", f"The model has no chat template: pass {setting('endpoint', 'completions')}."),
+    ("", "(?i)model", f"Check {setting('model')}."),
+    ("40[45]", "", f"Check {setting('url')} and {setting('endpoint')}."),
+    ("400|422", "", f"If it refuses a field, pass {_ENGINE} or {_UNFORCED}, or null it in {_BODY}."),
+    ("", "", f"See the server's log; {setting('wait_s', 'S')} waits for one that is starting."),
 )
 
 
+def advice_for(http_status: int | None, said: str) -> str:
+    return next(
+        cure for status, words, cure in _ADVICE if re.match(status, str(http_status)) and re.search(words, said)
+    )
+
+
 def cure_for(error: str) -> str:
-    return next(cure for pattern, cure in _CURES if re.search(pattern, error))
+    """For callers that hold only a request's stored error."""
+    status = re.match(r"HTTP (\d+)", error)
+    return advice_for(int(status[1]) if status else None, error)
 
 
 class Refusals:
@@ -44,5 +56,6 @@ class Refusals:
         )
         if refused < _FIRST:
             return None
-        error = self._first[0].error(self._scrub).rstrip(".")
-        return Stop("refused", f"The first {_FIRST} requests were all refused: {error}. {cure_for(error)}")
+        first = self._first[0]
+        error, advice = first.error(self._scrub).rstrip("."), advice_for(first.http_status, message_in(first.said))
+        return Stop("refused", f"The first {_FIRST} requests were all refused: {error}. {spell(advice, as_flag)}")
