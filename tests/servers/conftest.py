@@ -1,6 +1,8 @@
 """The servers that tools/servers/with_servers.py started. They are fresh, so a prompt's first use finds no cache."""
 
 import os
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,22 @@ def llamacpp():
 @pytest.fixture
 def ollama():
     return provided("OLLAMA_URL")
+
+
+@pytest.fixture
+def dynamo():
+    return provided("DYNAMO_URL")
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a server for one test, with flags of its own: `start("llamacpp", "--embeddings")` gives its URL."""
+    provided("SMOL_FOLDER")  # so that it starts in the same network namespace as the others
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools" / "servers")
+    from servers import SERVERS
+
+    with ExitStack() as stack:
+        yield lambda name, *flags: stack.enter_context(SERVERS[name](*map(str, flags)))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Fetches the real servers and a small model, once, into the user's cache folder."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from huggingface_hub import snapshot_download
 from to_gguf import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DYNAMO = "1.6.1"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tracereplay-servers"
 
 
@@ -49,3 +51,41 @@ def model_gguf() -> Path:
         convert(model_folder(), path.with_suffix(".part"))
         path.with_suffix(".part").replace(path)
     return path
+
+
+def dynamo_python() -> Path:
+    """Dynamo has an environment of its own. Of its dependencies it gets only those that the mock engine needs."""
+    prefix = CACHE / "dynamo"
+    if not (prefix / ".complete").exists():
+        print(f"Fetching Dynamo into {prefix}", file=sys.stderr)
+        install = [prefix / "bin" / "pip", "install", "--quiet"]
+        needed = [f"ai-dynamo-runtime=={DYNAMO}", "huggingface_hub", "pyyaml", "prometheus_client", "msgspec", "pyzmq"]
+        for command in (
+            [sys.executable, "-m", "venv", "--clear", prefix],
+            [*install, *needed],
+            [*install, "--no-deps", f"ai-dynamo=={DYNAMO}"],
+        ):
+            if subprocess.run(command).returncode:
+                sys.exit("error: pip could not install Dynamo. Check its message above, and the network.")
+        (prefix / ".complete").touch()
+    return prefix / "bin" / "python"
+
+
+def dynamo_model() -> Path:
+    """The tokenizer and the template without the weights, and a context that long traces fit."""
+    folder = CACHE / "dynamo-model"
+    if not (folder / ".complete").exists():
+        shutil.copytree(
+            model_folder(), folder, ignore=shutil.ignore_patterns(".*", "*.safetensors"), dirs_exist_ok=True
+        )
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 262_144}))
+        (folder / ".complete").touch()
+    return folder
+
+
+FETCH = {
+    "llamacpp": lambda: (program("llama.cpp", "llama-server"), model_gguf()),
+    "ollama": lambda: (program("ollama", "ollama"), model_gguf()),
+    "dynamo": lambda: (dynamo_python(), dynamo_model()),
+}

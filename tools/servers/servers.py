@@ -1,0 +1,102 @@
+"""Real servers with SmolLM2 as the model `smol`, each on a free loopback port. Their logs go to .servers/.
+
+Each is a context manager that gives its URL. Its arguments are the server's own flags, and override ours.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import fetch
+
+HOST = "127.0.0.1"
+LOGS = Path(__file__).resolve().parents[2] / ".servers"
+START_S = 180
+
+
+@contextmanager
+def llamacpp(*flags: str) -> Iterator[str]:
+    """Four slots of 2,048 tokens each. One thread leaves a core for the client."""
+    program, model, port = fetch.program("llama.cpp", "llama-server"), fetch.model_gguf(), free_port()
+    options = f"--host {HOST} --port {port} --alias smol --ctx-size 8192 --parallel 4 --threads 1 --metrics"
+    with serving("llamacpp", [[program, "--model", model, *options.split(), *flags]], port, os.environ):
+        yield f"http://{HOST}:{port}"
+
+
+@contextmanager
+def ollama() -> Iterator[str]:
+    """A context of 256 tokens, so that overflowing it takes little time."""
+    program, model, port = fetch.program("ollama", "ollama"), fetch.model_gguf(), free_port()
+    home = fetch.CACHE / "ollama-home"
+    home.mkdir(exist_ok=True)
+    (home / "Modelfile").write_text(f"FROM {model}\nPARAMETER num_ctx 256\nPARAMETER num_thread 1\n")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OLLAMA_")}
+    env |= {"HOME": str(home), "OLLAMA_HOST": f"{HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with serving("ollama", [[program, "serve"]], port, env, ready=b""):
+        created = subprocess.run([program, "create", "smol"], cwd=home, env=env, capture_output=True, text=True)
+        if created.returncode:
+            sys.exit(f"error: Ollama could not import {model}:\n{created.stderr}")
+        yield f"http://{HOST}:{port}"
+
+
+@contextmanager
+def dynamo(*flags: str) -> Iterator[str]:
+    """Its real front end over its mock engine, which takes the flags. The cache is 4,096 blocks of 16 tokens."""
+    python, model, port = fetch.dynamo_python(), fetch.dynamo_model(), free_port()
+    planes = "--discovery-backend file --request-plane tcp --event-plane zmq"
+    front = f"dynamo.frontend {planes} --http-host {HOST} --http-port {port} --enable-anthropic-api"
+    engine = f"dynamo.mocker {planes} --model-name smol --block-size 16 --num-gpu-blocks-override 4096"
+    commands = [[python, "-m", *front.split()], [python, "-m", *engine.split(), "--model-path", model, *flags]]
+    with tempfile.TemporaryDirectory() as registry:
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"HF_HUB_OFFLINE": "1"}
+        env |= {"DYN_FILE_KV": registry, "DYN_TCP_RPC_HOST": HOST, "DYN_TCP_RESPONSE_STREAM_HOST": "lo"}
+        with serving("dynamo", commands, port, env):
+            yield f"http://{HOST}:{port}"
+
+
+@contextmanager
+def serving(name: str, commands: list[list], port: int, env: dict[str, str], ready: bytes = b"smol") -> Iterator[None]:
+    LOGS.mkdir(exist_ok=True)
+    log = LOGS / f"{name}-{port}.log"
+    with ExitStack() as stack, log.open("w") as output:
+        processes = []
+        for command in commands:
+            processes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True))
+            stack.callback(end, processes[-1])
+        deadline = time.monotonic() + START_S
+        while not lists(port, ready):
+            if any(process.poll() is not None for process in processes) or time.monotonic() > deadline:
+                sys.exit(f"error: {name} did not start. The end of {log}:\n{log.read_text(errors='replace')[-2000:]}")
+            time.sleep(0.2)
+        yield
+
+
+def end(process: subprocess.Popen) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # the whole group: Ollama runs its model in a child
+    process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def lists(port: int, model: bytes) -> bool:
+    """Whether the server is ready. llama.cpp answers 503 while it loads the model, and Dynamo lists none."""
+    with suppress(OSError), closing(HTTPConnection(HOST, port, timeout=5)) as connection:
+        connection.request("GET", "/v1/models")
+        response = connection.getresponse()
+        return response.status == 200 and model in response.read()
+    return False
+
+
+SERVERS = {"llamacpp": llamacpp, "ollama": ollama, "dynamo": dynamo}
