@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint test-servers check-wheel
+.PHONY: help demo test test-slow lint test-servers check-wheel
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -12,8 +12,15 @@ help:  ## List the targets
 demo: $(VENV)/.installed  ## Compile a trace, replay it on two simulated servers, and diff
 	$(BIN)/replay demo
 
-test: $(VENV)/.installed-dev  ## Run the tests that need no real server
-	$(BIN)/python -m pytest
+# Side by side, then alone those that judge by the clock. Pytest exits 5 where it finds none.
+pytest = $(BIN)/python -m pytest -n auto --dist worksteal -m '$(1) and not timed and not servers' && \
+	{ $(BIN)/python -m pytest -m '$(1) and timed and not servers' || [ $$? = 5 ]; }
+
+test: $(VENV)/.installed-dev  ## Run the quick tests
+	$(call pytest,not slow)
+
+test-slow: $(VENV)/.installed-dev  ## Run the other tests that need no real server
+	$(call pytest,slow)
 
 lint: $(VENV)/.installed-dev  ## Check style, types, and which folder imports which
 	$(BIN)/ruff check .

@@ -1,17 +1,20 @@
 import itertools
+import os
 import sys
+import threading
 
 import pytest
 
 import replay
+from tests.fork import forked
 from tests.mock import Server
-from tests.support import write_trace
+from tests.support import OUTSIDE, write_trace
 
 
 @pytest.fixture(autouse=True)
 def _no_outside_server(monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_API_BASE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in [name for name in os.environ if name.startswith(OUTSIDE)]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -36,12 +39,19 @@ def trace_of(tmp_path):
 
 @pytest.fixture
 def run(tmp_path):
-    """Replays a trace through the Python API, and gives the result's rows. `run.path` is the last result."""
+    """Replays a trace through the Python API, and gives the result's rows. `run.path` is the last result.
+
+    Beside a mock server's thread it runs in a fork, where it need not hand the sending to a worker process.
+    """
     names = (tmp_path / f"result{n}.parquet" for n in itertools.count())
 
     def run(trace, server, **options):
         run.path = next(names)
-        return replay.run_trace(trace, run.path, url=getattr(server, "url", server), **options).to_pylist()
+
+        def rows():
+            return replay.run_trace(trace, run.path, url=getattr(server, "url", server), **options).to_pylist()
+
+        return forked(rows) if threading.active_count() > 1 and "ray" not in options else rows()
 
     return run
 

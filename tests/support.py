@@ -1,9 +1,11 @@
 """What tests in every folder share."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,28 +13,54 @@ import pyarrow.parquet as pq
 import pytest
 
 import replay
+from replay.cli.main import main
 from replay.trace.schema import TRACE_SCHEMA
 from replay.trace.write import write_file
+from tests.fork import forked
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "replay"]
+OUTSIDE = ("OPENAI_", "ANTHROPIC_")  # variables that would redirect or authenticate a request
 
 
 def environment(**extra):
-    """The environment without what would redirect or authenticate a request."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith("OPENAI_")}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(OUTSIDE)}
     return kept | {"COLUMNS": "160"} | extra
 
 
-def cli(*args, expect=0, env=None, timeout=120, **options):
-    """Runs the command as a user would, and checks its exit code."""
-    command = [*COMMAND, *map(str, args)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=environment(**env or {}), timeout=timeout, **options
-    )
+def cli(*args, expect=0, env=None, timeout=120, cwd=None, process=False, **options):
+    """Runs the command as a user would, and checks its exit code.
+
+    It runs in a fork, which saves a second of imports. It gets a new interpreter with `process=True`, and wherever a
+    fork would not be the same: for Ray, for `subprocess.run`'s options, and for variables that Python reads at start.
+    """
+    args, variables = list(map(str, args)), environment(**env or {})
+    if process or options or "--ray" in args or any(name.startswith("PYTHON") for name in env or {}):
+        options |= {"capture_output": True, "text": True, "env": variables, "timeout": timeout, "cwd": cwd}
+        done = subprocess.run([*COMMAND, *args], **options)
+    else:
+        done = forked(lambda: _command(args, variables, cwd), timeout)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == expect, done.stderr
     return done
+
+
+def _command(args, variables, cwd):
+    os.chdir(cwd or ".")
+    os.environ.clear()
+    os.environ.update(variables)
+    logging.root.handlers.clear()
+    streams = [tempfile.TemporaryFile("w+", encoding="utf-8") for _ in range(3)]  # noqa: SIM115
+    for fd, stream in enumerate(streams):
+        os.dup2(stream.fileno(), fd)
+    sys.argv, (sys.stdin, sys.stdout, sys.stderr), code = ["replay", *args], streams, 0
+    try:
+        main()
+    except SystemExit as stop:
+        code = stop.code or 0
+    for stream in streams:
+        stream.seek(0)
+    return subprocess.CompletedProcess(args, code, sys.stdout.read(), sys.stderr.read())
 
 
 def public_data(name):
