@@ -1,0 +1,139 @@
+"""What users see, pinned: each command's help, its JSON over the fixed files in inputs/, and the hashes of traces.
+
+today/ is compared exactly. After a change that you meant, run `GOLDEN=write pytest tests/golden` and read the diff.
+released/ lists what was released. Later releases add to it; nothing in it is ever changed.
+"""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import replay
+from replay.cli.main import app
+from tests.support import ROOT, cli
+
+HERE = Path(__file__).parent
+COMMANDS = typer.main.get_command(app).commands
+SLO = "--slo ttft=150ms,tpot=20ms"
+DOCUMENTS = {
+    "report": f"report ab/a/run-01.parquet {SLO}",
+    "report-repeats": "report ab/b",
+    "report-faults": "report faults.parquet",
+    "report-prompts": "report prompts.parquet --window 1,3",
+    "diff": "diff before.parquet after.parquet --max-regression median_ttft_ms=50%",
+    "diff-different": f"diff before.parquet faults.parquet --allow-different {SLO}",
+    "inspect": "inspect trace.parquet",
+    "inspect-request": "inspect trace.parquet --request 3",
+    "compile": "synth -o made.parquet --tokenizer words -n 5 --input-tokens 9 --output-tokens 3 --rate 2",
+    "ab": "ab trace.parquet --url URL --url URL -o ab --runs 2",
+    "sweep": f"sweep trace.parquet --url URL -o sweep --rate 20,40 {SLO}",
+}
+LENGTHS = "--input-tokens lognormal:40,20 --output-tokens uniform:2,30"
+TRACES = {
+    "synth": f"synth -n 20 {LENGTHS} --rate 5",
+    "synth-turns": f"synth -n 8 {LENGTHS} --turns uniform:1,4 --think-time normal:2,1 --rate 3 --arrival gamma:2",
+    "synth-prefixes": f"synth -n 20 {LENGTHS} --prefix-tokens 30 --prefixes 3 --prefix-pick zipf --seed 7",
+    "sharegpt": "convert sharegpt.json --rate 2",
+    "sharegpt-turns": "convert sharegpt.json --turns all --think-time 1.5 --rate 2",
+    "openai": "convert traces/example_chats.jsonl -n 15 --repeat --rate 1 --arrival constant",
+    "batch": "convert batch.jsonl",
+    "alpaca": "convert alpaca.jsonl --output-tokens 12 --prefix-tokens 10",
+    "azure": "convert azure.csv",
+    "mooncake": "convert mooncake.jsonl",
+    "bailian": "convert bailian.jsonl",
+    "trace": "convert trace.parquet -n 3 --rate 1",
+    **{f"recipe-{name}": f"compile traces/{name}.toml -n 4 --rate 2" for name in ("agent", "chat", "code", "rag")},
+    "recipe-stages": "compile stages.toml",
+}
+
+
+def check(name, lines):
+    path, text = HERE / "today" / f"{name}.txt", "".join(f"{line}\n" for line in lines)
+    if os.environ.get("GOLDEN") == "write":
+        path.write_text(text)
+    assert text == path.read_text(), "If you meant this, run: GOLDEN=write pytest tests/golden"
+
+
+def released(name):
+    return json.loads((HERE / "released" / f"{name}.json").read_text())
+
+
+def leaves(value, path=""):
+    if isinstance(value, dict) and value:
+        return [leaf for key, each in value.items() for leaf in leaves(each, f"{path}.{key}")]
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        return [leaf for index, each in enumerate(value) for leaf in leaves(each, f"{path}[{index}]")]
+    return [(path, value)]
+
+
+def keys_of(document):
+    """With the keys above each, and without the places in lists."""
+    paths = [re.sub(r"\[\d+\]", "", path).split(".")[1:] for path, _ in leaves(document)]
+    return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+
+
+def flags_of(command):
+    return {name for each in command.params for name in (*each.opts, *each.secondary_opts) if name[0] == "-"}
+
+
+def help_of(command):
+    """As it is declared, since the way that it is drawn is typer's."""
+    yield from (command.help, command.epilog or "")
+    for each in command.params:
+        names = " ".join([*each.opts, *each.secondary_opts]) if each.opts[0][0] == "-" else "argument"
+        default = "required" if each.required else f"default {each.default}" if each.show_default else ""
+        yield f"[{each.rich_help_panel or ''}] {names} {each.metavar or ''} | {default} | {each.help}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copytree(HERE / "inputs", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "traces", tmp_path / "traces")
+    return tmp_path
+
+
+def document_of(name, folder, server):
+    """The studies are finished ones, so they only need to believe that this is their server."""
+    for manifest in folder.glob("*/replay-study.json"):
+        manifest.write_text(re.sub(r"http://127.0.0.1:\d+", server.url, manifest.read_text()))
+    printed = cli(*DOCUMENTS[name].replace("URL", server.url).split(), "--json", cwd=folder).stdout
+    assert not server.requests
+    printed = printed.replace(server.url, "URL").replace(str(folder), ".").replace(replay.__version__, "VERSION")
+    return json.loads(printed, parse_float=lambda text: float(f"{float(text):.8g}"))
+
+
+def hashes_of(name, folder):
+    made = cli(*TRACES[name].split(), "--tokenizer", "words", "-o", "made.parquet", "--json", cwd=folder)
+    return [json.loads(made.stdout)[key] for key in ("requests_hash", "schedule_hash")]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_as_pinned(name):
+    check(f"help-{name}", help_of(COMMANDS[name]))
+
+
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_a_document_keeps_its_released_keys_and_is_as_pinned(name, folder, serve):
+    document = document_of(name, folder, serve())
+    assert set(released("keys").get(name, "").split()) - keys_of(document) == set()
+    check(name, sorted(f"{path} = {json.dumps(value)}" for path, value in leaves(document)))
+
+
+@pytest.mark.parametrize("name", TRACES)
+def test_a_released_command_gives_the_same_trace(name, folder):
+    assert hashes_of(name, folder) == released("hashes")[name].split()
+
+
+def test_every_released_flag_and_python_name_is_there():
+    for name, flags in released("flags").items():
+        assert set(flags.split()) - flags_of(COMMANDS[name]) == set(), name
+    for name, parameters in released("python").items():
+        code = getattr(getattr(replay, name), "__code__", None)
+        assert set(parameters.split()) <= set(
+            code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+        )
