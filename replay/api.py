@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replay.analyze.diff import comparison as diffing
-from replay.analyze.report import summary
+from replay.analyze.report import report_on
+from replay.analyze.slo import Slo
 from replay.compile import trace as compiling
 from replay.errors import InputError, as_keyword, spell
 from replay.run import driver
@@ -90,7 +91,7 @@ def run_trace(
 def summarize(result: PathLike | pa.Table, *, slo: str | None = None) -> dict[str, Any]:
     """What `replay report --json` prints, for a result or a folder of repeats."""
     with _as_file(result) as path:
-        return summary.summarize(path, slo=slo)
+        return report_on(path, None if slo is None else Slo.parse(slo)).as_json()
 
 
 def diff(

@@ -1,18 +1,17 @@
 """What the charts show, binned or sampled so that its size does not depend on the run's."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from replay.analyze.diff.pairs import pair_up
-from replay.analyze.distribution import Tally
-from replay.analyze.metrics import METRIC_COLUMNS, Floats, Integers, Mask, read_rows
+from replay.analyze.batch import METRIC_COLUMNS, read_batches
+from replay.analyze.distribution import Histogram
+from replay.analyze.metrics import Floats, Integers, Latency, Mask
 from replay.analyze.requests import Records, Requests, load_requests
-from replay.analyze.runs import open_runs, recorded
+from replay.trace.metadata import RunMetadata
 from replay.trace.read import TraceFile
 
-CHARTED_LATENCIES = ("ttft", "tpot", "itl", "e2el")
+CHARTED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E)
 _MOST_POINTS = 2000
 _MOST_BARS = 100
 _MOST_BINS = 150
@@ -33,39 +32,23 @@ class RunCharts:
     """Of a folder, the distributions pool all runs, and the rest is of the first."""
 
     runs: int
-    distributions: dict[str, Line]  # latency in ms, and the share of values at or below it
+    distributions: dict[Latency, Line]  # latency in ms, and the share of values at or below it
     over_time: dict[str, Line]  # seconds, and a value; only the series that the run has
     timeline: Sample
     points: Sample
     tags: list[str]
 
 
-def run_charts(result: str | Path) -> RunCharts:
-    files = open_runs(result)
-    return _run_charts(files, load_requests(files[0]))
-
-
-def diff_charts(a: str | Path, b: str | Path) -> tuple[RunCharts, RunCharts, dict[str, Sample]]:
-    """Each side's charts, and for each latency a sample of pairs with the fields `a`, `b` and `request_id`."""
-    sides = open_runs(a), open_runs(b)
-    loaded = [[load_requests(file) for file in files] for files in sides]
-    paired = {}
-    if pairs := pair_up(*loaded):
-        for name in pairs.a:
-            columns = [pairs.a[name], pairs.b[name], pairs.requests["request_id"]]
-            records = np.rec.fromarrays(columns, names="a,b,request_id")  # type: ignore[call-overload]
-            paired[name] = _sample(records, (pairs.a[name] >= 0) & (pairs.b[name] >= 0))
-    return _run_charts(sides[0], loaded[0][0]), _run_charts(sides[1], loaded[1][0]), paired
-
-
-def _run_charts(files: list[TraceFile], requests: Requests) -> RunCharts:
+def run_charts(files: list[TraceFile], requests: Requests | None = None) -> RunCharts:
+    """`requests` are the first run's, if they have been loaded."""
+    requests = requests or load_requests(files[0])
     records = requests.records
     ended = records["end_ns"] >= records["sent_ns"]
     edges_ns = _time_bins(records["sent_ns"][ended], records["end_ns"][ended])
-    tallies = {name: Tally() for name in CHARTED_LATENCIES}
+    tallies = {name: Histogram() for name in CHARTED_LATENCIES}
     tokens = np.zeros(len(edges_ns) - 1)
     for file in files:
-        for rows in read_rows(file, METRIC_COLUMNS):
+        for rows in read_batches(file, METRIC_COLUMNS):
             for name, tally in tallies.items():
                 tally.add(rows.samples(name, rows.ok))
             if file is files[0]:
@@ -77,12 +60,12 @@ def _run_charts(files: list[TraceFile], requests: Requests) -> RunCharts:
         distributions={name: _curve(*tally.table()) for name, tally in tallies.items() if tally.table()[1].any()},
         over_time={name: line for name, line in (over_time | _gauges(files[0])).items() if (line[1] >= 0).any()},
         timeline=_around_slowest(records, ended),
-        points=_sample(records, records["ok"] & (records["ttft"] >= 0)),
+        points=sample_of(records, records["ok"] & (records["ttft"] >= 0)),
         tags=requests.tags,
     )
 
 
-def _sample(records: Records, eligible: Mask) -> Sample:
+def sample_of(records: Records, eligible: Mask) -> Sample:
     """At random, since even steps would lock on to a trace that repeats itself."""
     rows = np.flatnonzero(eligible)
     chosen = np.sort(np.random.default_rng(0).choice(rows, min(len(rows), _MOST_POINTS), replace=False))
@@ -134,11 +117,8 @@ def _time_since(events_ns: Floats, times_ns: Floats) -> Floats:
 
 
 def _gauges(file: TraceFile) -> dict[str, Line]:
-    times_ns = recorded(file, "server_metrics", "time_ns") or []
-    step = len(times_ns) // _MOST_GAUGE_POINTS + 1
-    gauges = {name: recorded(file, "server_metrics", name) or [] for name in ("running", "waiting", "kv_cache")}
-    return {
-        name: (np.array(times_ns[::step], float) / 1e9, np.array(values[::step], float))
-        for name, values in gauges.items()
-        if len(values) == len(times_ns)
-    }
+    gauges = RunMetadata.read(file.metadata).gauges
+    step = len(gauges.time_ns) // _MOST_GAUGE_POINTS + 1
+    times_s = np.array(gauges.time_ns[::step], float) / 1e9
+    series = {"running": gauges.running, "waiting": gauges.waiting, "kv_cache": gauges.kv_cache}
+    return {name: (times_s, np.array(values[::step], float)) for name, values in series.items()}

@@ -1,10 +1,8 @@
-"""Exact percentiles of any number of values, in bounded memory, for the price of reading them again.
-
-Values are counted in a table of limited size, which rounds them off when it fills. That shows which buckets hold the
-wanted ranks, and the next reading counts only the values in those. Equal values take one place, so ties cost nothing.
-"""
+"""Exact statistics of a latency, as NumPy's defaults: percentiles interpolate, and `std` is the population's."""
 
 import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,12 +14,52 @@ _MOST_DISTINCT = 1 << 14
 _FEWEST_BEYOND = 5
 
 
-def is_weak(statistic: str, count: int) -> bool:
-    """Whether so few values lie beyond a percentile that one or two of them decide it."""
-    return statistic in QUANTILES and round(count * (1 - QUANTILES[statistic]), 6) < _FEWEST_BEYOND
+@dataclass(frozen=True)
+class Statistics:
+    count: int
+    values: dict[str, float | None]  # None where there is no sample
+
+    def is_weak(self, statistic: str) -> bool:
+        """Whether so few values lie beyond a percentile that one or two of them decide it."""
+        return statistic in QUANTILES and 0 < round(self.count * (1 - QUANTILES[statistic]), 6) < _FEWEST_BEYOND
 
 
-class Tally:
+def statistics_of(values: Floats) -> Statistics:
+    if not len(values):
+        return Statistics(0, dict.fromkeys(STATISTICS))
+    found = values.mean(), values.std(), values.min(), *np.quantile(values, [*QUANTILES.values()]), values.max()
+    return Statistics(len(values), dict(zip(STATISTICS, map(float, found), strict=True)))
+
+
+def statistics_by_rereading(read: Callable[[], Iterable[Floats]]) -> Statistics:
+    """For the gaps between tokens, which are too many to hold. A histogram shows which buckets hold the wanted ranks,
+    and the next reading counts only the values in those, until no value had to be rounded."""
+    histogram, parts = Histogram(), []
+    for part in filter(len, read()):
+        histogram.add(part)
+        parts.append((len(part), part.mean(), part.var(), part.min(), part.max()))
+    if not parts:
+        return statistics_of(np.empty(0))
+    sizes, means, variances, lows, highs = np.array(parts).T
+    mean = np.average(means, weights=sizes)
+    std = math.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
+    positions = np.array([*QUANTILES.values()]) * (sizes.sum() - 1)
+    ranks = np.concatenate([np.floor(positions), np.ceil(positions)])
+    while True:
+        values, counts = histogram.table()
+        places = np.searchsorted(np.cumsum(counts), ranks, "right")
+        if not (bits := histogram.lost_bits):
+            break
+        counts[places] = 0
+        ranks, histogram = ranks - np.cumsum(counts)[places], Histogram()
+        for part in read():
+            histogram.add(part[np.isin(_rounded(part, bits), np.unique(values[places]))])
+    below, above = np.split(values[places], 2)
+    found = mean, std, lows.min(), *(below + (above - below) * (positions % 1)), highs.max()
+    return Statistics(int(sizes.sum()), dict(zip(STATISTICS, map(float, found), strict=True)))
+
+
+class Histogram:
     """How often each value occurs. When there are too many different ones, they lose their lowest bits."""
 
     def __init__(self) -> None:
@@ -53,64 +91,6 @@ class Tally:
             self.lost_bits += 1
             values = _rounded(values, self.lost_bits)
         self._values, self._counts = values[starts], np.add.reduceat(counts, starts)
-
-
-class Distribution:
-    """Give it every value with `add`, then call `end_reading`; repeat both until `settled`."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.settled = False
-        self._mean, self._squares, self._min, self._max = 0.0, 0.0, math.inf, -math.inf
-        self._tally = Tally()
-        self._buckets: Floats | None = None  # after the first reading: where the value of each wanted rank lies
-        self._bucket_bits = 0
-        self._ranks: Integers = np.empty(0, np.int64)  # among the values in those buckets
-
-    def add(self, values: Floats) -> None:
-        if not len(values):
-            return
-        if self._buckets is None:
-            self._add_moments(values)
-        else:
-            values = values[np.isin(_rounded(values, self._bucket_bits), np.unique(self._buckets))]
-        self._tally.add(values)
-
-    def end_reading(self) -> None:
-        if self.settled or not self.count:
-            self.settled = True
-            return
-        if self._buckets is None:
-            positions = self._positions()
-            self._ranks = np.concatenate([np.floor(positions), np.ceil(positions)]).astype(np.int64)
-        values, counts = self._tally.table()
-        places = np.searchsorted(np.cumsum(counts), self._ranks, "right")
-        left_out = counts.copy()
-        left_out[places] = 0
-        self._ranks = self._ranks - np.cumsum(left_out)[places]
-        self._buckets, self._bucket_bits = values[places], self._tally.lost_bits
-        self.settled = self._bucket_bits == 0
-        self._tally = Tally()
-
-    def statistics(self) -> dict[str, float | None]:
-        """As NumPy's defaults: percentiles interpolate linearly, and `std` is the population's."""
-        if self._buckets is None:
-            return dict.fromkeys(STATISTICS)
-        below, above = np.split(self._buckets, 2)
-        percentiles = below + (above - below) * (self._positions() % 1)
-        values = self._mean, math.sqrt(self._squares / self.count), self._min, *percentiles, self._max
-        return dict(zip(STATISTICS, map(float, values), strict=True))
-
-    def _positions(self) -> Floats:
-        return np.array([quantile * (self.count - 1) for quantile in QUANTILES.values()])
-
-    def _add_moments(self, values: Floats) -> None:
-        """Chan's update, which unlike a sum of squares stays accurate when the spread is small."""
-        count, mean = self.count + len(values), float(values.mean())
-        shift = mean - self._mean
-        self._squares += len(values) * (float(values.var()) + shift**2 * self.count / count)
-        self._mean += shift * (len(values) / count)
-        self._min, self._max, self.count = min(self._min, values.min()), max(self._max, values.max()), count
 
 
 def _first_of_each(ordered: Floats) -> Integers:

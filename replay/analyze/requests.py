@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replay.analyze.metrics import METRIC_COLUMNS, read_rows
-from replay.analyze.report.groups import NO_TAG
+from replay.analyze.batch import METRIC_COLUMNS, NO_TAG, read_batches
 from replay.analyze.slo import Slo
 from replay.trace.read import TraceFile
 
@@ -34,7 +33,7 @@ class Requests:
 def load_requests(file: TraceFile, slo: Slo | None = None) -> Requests:
     records, start = np.zeros(file.num_rows, _RECORD), 0
     tags: dict[str, int] = {}
-    for rows in read_rows(file, [*METRIC_COLUMNS, *_IDS, "tag", "output_hash"]):
+    for rows in read_batches(file, [*METRIC_COLUMNS, *_IDS, "tag", "output_hash"]):
         part, start = records[start : start + len(rows)], start + len(rows)
         for name in _IDS:
             part[name] = rows.integers(name)

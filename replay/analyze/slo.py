@@ -1,15 +1,14 @@
 """A service level objective: how slow a request may be and still count as good."""
 
-import re
+import math
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from replay import units
 from replay.errors import InputError
 
 _EXAMPLE = "ttft=500ms,tpot=50ms,e2e=10s"
 _FIELDS = {"ttft": "ttft_ms", "tpot": "tpot_ms", "e2e": "e2e_ms", "e2el": "e2e_ms"}
-_UNIT_MS = {"us": 0.001, "ms": 1, "s": 1000, "m": 60_000}
-_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(us|ms|s|m)")
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,13 @@ class Slo:
                 raise InputError(f"--slo {text!r}: {name!r} is not ttft, tpot or e2e. Write it as {_EXAMPLE}.")
             if _FIELDS[name] in limits:
                 raise InputError(f"--slo {text!r} limits {name} twice. Keep one.")
-            if not (match := _DURATION.fullmatch(value)) or not float(match[1]):
+            try:
+                limit_ms = round(units.seconds(value, needs_unit=True) * 1000, 9)
+            except ValueError:
+                limit_ms = 0
+            if not 0 < limit_ms < math.inf:
                 raise InputError(f"--slo {text!r}: {name} needs a time above zero with its unit, as in {_EXAMPLE}.")
-            limits[_FIELDS[name]] = round(float(match[1]) * _UNIT_MS[match[2]], 9)
+            limits[_FIELDS[name]] = limit_ms
         return cls(**limits)
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from replay.cli import compile, demo, report, run, sim, study
+from replay.cli import compile, demo, diff, report, run, sim, study
 from replay.cli.console import say
 from replay.errors import ReplayError
 from replay.version import __version__
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, which may hold keys
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (demo, compile, run, report, study, sim):
+for module in (demo, compile, run, report, diff, study, sim):
     app.add_typer(module.app)
 
 

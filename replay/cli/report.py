@@ -1,14 +1,18 @@
-"""`replay report` and `replay diff`."""
+"""`replay report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from replay import units
 from replay.cli.console import print_json, say
-from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, MaxRegression, Slo, option
+from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, Slo, option
 from replay.errors import InputError
-from replay.trace.output import check_output
+from replay.trace.output import atomic_output, check_output
+
+if TYPE_CHECKING:
+    from replay.analyze.report import Report
 
 app = typer.Typer()
 
@@ -26,67 +30,52 @@ def report(
     force: Force = False,
 ) -> None:
     """Show a result's latency, throughput and warnings."""
-    from replay.analyze.report.summary import summarize
-    from replay.render.csv import write_csv
-    from replay.render.html import write_report_html
+    check_outputs([html, csv], force)
+    show_report(result, json, slo, html, csv, window)
+
+
+def show_report(
+    result: Path,
+    as_json: bool,
+    slo: str | None = None,
+    html: Path | None = None,
+    csv: Path | None = None,
+    window: str | None = None,
+) -> "Report":
+    """Writes the files, which `check_outputs` has allowed, and then prints."""
+    from replay.analyze import slo as slos
+    from replay.analyze.batch import read_batches
+    from replay.analyze.charts import run_charts
+    from replay.analyze.report import report_on
+    from replay.analyze.runs import open_runs
+    from replay.render.csv import CSV_COLUMNS, write_csv
     from replay.render.report import print_report
+    from replay.render.report_page import report_page
     from replay.render.terminal import print_caveats
 
-    _check_outputs([html, csv], force)
-    summary = summarize(result, slo=slo, window_s=None if window is None else _parse_window(window))
-    if json:
-        print_json(summary)
-        print_caveats(summary["warnings"], summary["notes"])
-    else:
-        print_report(summary)
-    for path, write in (html, write_report_html), (csv, write_csv):
-        if path:
-            write(summary, path)
-            say(f"Wrote {path}")
-
-
-@app.command(epilog="Example: replay diff before.parquet after.parquet --max-regression p99_ttft_ms=5%")
-def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The baseline: a result, or a folder of repeats.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="What to compare with it.")],
-    max_regression: MaxRegression = None,
-    slo: Slo = None,
-    allow_different: Annotated[
-        bool, option(MAIN, "", "Compare results of different requests.", "--allow-different")
-    ] = False,
-    json: Json = False,
-    markdown: Annotated[bool, option(OUTPUT, "", "Print Markdown, for a pull request.", "--markdown")] = False,
-    html: Html = None,
-    force: Force = False,
-) -> None:
-    """Say whether B is slower than A, by how much, where, and how sure that is."""
-    from replay.analyze.diff.comparison import diff
-    from replay.render.diff import gate_sentence, print_diff
-    from replay.render.html import write_diff_html
-    from replay.render.markdown import diff_markdown
-    from replay.render.terminal import print_caveats
-
-    if json and markdown:
-        raise InputError("--json and --markdown both print to stdout. Choose one.")
-    _check_outputs([html], force)
-    document = diff(a, b, slo=slo, max_regression=max_regression or (), allow_different=allow_different)
-    if json:
-        print_caveats(document["warnings"], document["notes"])
-        print_json(document)
-    elif markdown:
-        print_caveats(document["warnings"])
-        print(diff_markdown(document))
-    else:
-        print_diff(document)
+    window_s = None if window is None else _parse_window(window)
+    report = report_on(result, None if slo is None else slos.Slo.parse(slo), window_s)
     if html:
-        write_diff_html(document, html)
-        say(f"Wrote {html}")
-    if gate := document["gate"]:
-        say(gate_sentence(gate))
-        raise typer.Exit(0 if gate["passed"] else 1)
+        write_text(html, report_page(report, run_charts(open_runs(result))))
+    if csv:
+        with atomic_output(csv) as temporary, temporary.open("w", encoding="utf-8", newline="") as out:
+            write_csv(out, {file.path.name: read_batches(file, CSV_COLUMNS) for file in open_runs(result)}, report.slo)
+    if as_json:
+        print_json(report.as_json())
+        print_caveats(report.findings.warnings, report.findings.notes)
+    else:
+        print_report(report)
+    for path in filter(None, (html, csv)):
+        say(f"Wrote {path}")
+    return report
 
 
-def _check_outputs(paths: list[Path | None], force: bool) -> None:
+def write_text(path: Path, text: str) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_text(text, "utf-8")
+
+
+def check_outputs(paths: list[Path | None], force: bool) -> None:
     wanted = [path for path in paths if path]
     if len({path.resolve() for path in wanted}) < len(wanted):
         raise InputError(f"--html and --csv both name {wanted[0]}. Give each a file of its own.")
@@ -98,10 +87,6 @@ def _check_outputs(paths: list[Path | None], force: bool) -> None:
 
 def _parse_window(text: str) -> tuple[float, float]:
     try:
-        first, last = (part.strip().removesuffix("s") for part in text.replace(":", ",").split(","))
-        start, end = float(first or 0), float(last or "inf")
-    except ValueError:
-        start = end = 0
-    if not 0 <= start < end:
-        raise InputError(f"--window {text!r} is not START,END in seconds, with START first. Write it like 10,60.")
-    return start, end
+        return units.span_s(text)
+    except ValueError as error:
+        raise InputError(f"--window {text!r} is not START,END: {error}. Write it like 10,60 or 30s,5min.") from None

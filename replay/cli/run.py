@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from replay.cli.console import print_json, say
+from replay.cli.console import say
 from replay.cli.flags import MAIN, Force, Json, MaxErrorRate, Trace, Url, option, share, takes
 from replay.cli.options import load_flags, settings_flags
+from replay.cli.report import show_report
 from replay.errors import ReplayError
 from replay.settings import Load, Settings
 
@@ -69,15 +70,5 @@ def recover(
 
 
 def _show(result: Path, as_json: bool) -> dict[str, Any]:
-    from replay.analyze.report.summary import summarize
-    from replay.render.report import print_report
-    from replay.render.terminal import print_caveats
-
     say(f"Wrote {result}.")
-    summary = summarize(result)
-    if as_json:
-        print_caveats(summary["warnings"], summary["notes"])
-        print_json(summary)
-    else:
-        print_report(summary)
-    return summary
+    return show_report(result, as_json).as_json()

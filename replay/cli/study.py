@@ -62,8 +62,8 @@ def ab(
 
     Run it again to go on from where it stopped.
     """
+    from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
-    from replay.render.html import write_diff_html
     from replay.study.ab import SIDES, Comparison, compare
     from replay.study.runner import Brief, open_study
 
@@ -111,8 +111,10 @@ def sweep(
     Run it again to go on from where it stopped.
     """
     from replay.cli.live import live_view
-    from replay.render.html import write_sweep_html
+    from replay.cli.report import write_text
+    from replay.render.diff import caveats_in
     from replay.render.levels import print_sweep
+    from replay.render.sweep_page import sweep_page
     from replay.render.terminal import print_caveats
     from replay.study.runner import Brief, open_study
     from replay.study.sweep import Ladder, sweep
@@ -124,21 +126,21 @@ def sweep(
         document = sweep(study, ladder)
         watcher.notify(f"Results are in {output}.")
         if as_json:
-            print_caveats(document["warnings"])
+            print_caveats(caveats_in(document))
             print_json(document)
         else:
             print_sweep(document)
         if html:
-            _write_page(study, write_sweep_html, document, html)
+            _write_page(study, lambda sweep, path: write_text(path, sweep_page(sweep)), document, html)
 
 
 def _show_diffs(diffs: dict[str, dict[str, Any]], as_json: bool) -> None:
-    from replay.render.diff import print_diff
+    from replay.render.diff import caveats_in, print_diff
     from replay.render.terminal import print_caveats, print_line
 
     for document in diffs.values():
         if as_json:
-            print_caveats(document["warnings"], document["notes"])
+            print_caveats(caveats_in(document), document["notes"])
         else:
             print_line()
             print_diff(document)

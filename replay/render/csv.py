@@ -2,40 +2,37 @@
 
 import csv
 import math
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TextIO
 
 import numpy as np
 
-from replay.analyze.metrics import METRIC_COLUMNS, Floats, Rows, read_rows
-from replay.analyze.runs import open_runs
+from replay.analyze.batch import METRIC_COLUMNS, Batch
+from replay.analyze.metrics import Floats
 from replay.analyze.slo import Slo
 from replay.printable import printable
-from replay.trace.output import atomic_output
 
 _STORED = (
     *("request_id", "session_id", "turn", "tag", "model", "status", "http_status", "finish_reason", "error"),
     *("input_tokens", "output_tokens", "server_input_tokens", "server_output_tokens", "cached_tokens"),
 )
+CSV_COLUMNS = (*_STORED, *METRIC_COLUMNS)
 _TIMES = ("scheduled", "sent", "end")
 _LATENCIES = ("wait", "lag", "ttft", "tpot", "e2el")
 
 
-def write_csv(summary: dict[str, Any], path: Path) -> None:
-    """The requests of the result, or folder, that was summarised. A failed one keeps whatever times it reached."""
-    slo = Slo.parse(summary["slo"]) if summary["slo"] else None
+def write_csv(out: TextIO, runs: Mapping[str, Iterable[Batch]], slo: Slo | None) -> None:
+    """Takes each run's name and its `CSV_COLUMNS`. A failed request keeps whatever times it reached."""
     header = [*_STORED, "events", *(f"{name}_s" for name in _TIMES), *(f"{name}_ms" for name in _LATENCIES)]
-    # Without the byte order mark, Excel reads UTF-8 as a local code page.
-    with atomic_output(path) as temporary, temporary.open("w", encoding="utf-8-sig", newline="") as out:
-        writer = csv.writer(out)
-        writer.writerow(["run", *header, *(["meets_slo"] if slo else [])])
-        for file in open_runs(summary["path"]):
-            for rows in read_rows(file, [*_STORED, *METRIC_COLUMNS]):
-                writer.writerows(zip([_text(file.path.name)] * len(rows), *_columns(rows, slo), strict=True))
+    out.write("\ufeff")  # without the byte order mark, Excel reads UTF-8 as a local code page
+    writer = csv.writer(out)
+    writer.writerow(["run", *header, *(["meets_slo"] if slo else [])])
+    for run, batches in runs.items():
+        for rows in batches:
+            writer.writerows(zip([_text(run)] * len(rows), *_columns(rows, slo), strict=True))
 
 
-def _columns(rows: Rows, slo: Slo | None) -> Iterable[list[Any]]:
+def _columns(rows: Batch, slo: Slo | None) -> Iterable[list[Any]]:
     for name in _STORED:
         yield [_text(value) if isinstance(value, str) else value for value in rows.batch[name].to_pylist()]
     yield rows.events.tolist()

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from replay.analyze.caveats import Caveat
 from replay.analyze.diff.comparison import metric_name
+from replay.analyze.report import Failure
 from replay.render.report import describe, errors_table
 from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number
 from replay.render.terminal import print_caveats, print_line, print_table
+from replay.trace.metadata import RunMetadata
 
 Diff = dict[str, Any]
 
@@ -18,7 +21,7 @@ _UNITS = {"request": "req/s", "output": "tok/s", "total": "tok/s"}
 
 def print_diff(document: Diff) -> None:
     """The warnings to stderr, then the figures to stdout, ending with the conclusion."""
-    print_caveats(document["warnings"])
+    print_caveats(caveats_in(document))
     for label, text in facts(document).items():
         print_line(f"{label:<8} {text}")
     for table in (metrics_table(document), *detail_tables(document)):
@@ -32,8 +35,9 @@ def facts(document: Diff) -> dict[str, str]:
     lines = {}
     for name in "ab":
         side = document[name]
+        run = describe(side["path"], len(side["runs"]), RunMetadata.read(side).settings)
         lines[name.upper()] = (
-            f"{describe(side)}: {side['completed']:,} ok, {side['failed']:,} failed, "
+            f"{run}: {side['completed']:,} ok, {side['failed']:,} failed, "
             f"{side['total_output_tokens']:,} output tokens, cache {side['cache']}"
         )
     if (pairs := document["pairs"]) and pairs["outputs_compared"]:
@@ -99,9 +103,16 @@ def detail_tables(document: Diff) -> list[Table]:
         tables.append(Table("Where it changed (median change of a request)", header, where, (0, 1)))
         header = ["request", "in", "out", "TTFT A", "TTFT B", "E2E A", "E2E B"]
         tables.append(Table("Requests that moved most, ms", header, movers, ()))
-    tables += [errors_table(f"Failures of {name.upper()}", document[name]["errors"]) for name in "ab"]
+    tables += [
+        errors_table(f"Failures of {name.upper()}", [Failure(**each) for each in document[name]["errors"]])
+        for name in "ab"
+    ]
     return [table for table in tables if table.rows]
 
 
 def _count(tokens: int | None) -> str:
     return NONE if tokens is None else f"{tokens:,}"
+
+
+def caveats_in(document: dict[str, Any]) -> list[Caveat]:
+    return [Caveat(each["code"], each["message"]) for each in document["warnings"]]

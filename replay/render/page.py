@@ -5,29 +5,25 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
-from pathlib import Path
 from string import Template
-from typing import Any
 
+from replay.analyze.caveats import Caveat
 from replay.printable import printable
 from replay.render.plots import Plot
 from replay.render.table import Table
-from replay.trace.output import atomic_output
 
 _COLOURED = ("worse", "better", "unclear", "met", "missed", "unknown")
 
 
-def write_page(path: str | Path, title: str, parts: Iterable[str]) -> None:
+def document(title: str, parts: Iterable[str]) -> str:
     from plotly.offline import get_plotlyjs
 
     template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    page = template.substitute(title=_escape(title), body="\n".join(parts), plotly=get_plotlyjs())
-    with atomic_output(Path(path)) as temporary:
-        temporary.write_text(page, "utf-8")
+    return template.substitute(title=_escape(title), body="\n".join(parts), plotly=get_plotlyjs())
 
 
-def opening(kind: str, conclusion: str, warnings: Iterable[Mapping[str, Any]]) -> str:
-    boxes = (_tag("p", f"{_text('b', each['code'])} {_prose(each['message'])}", "warning") for each in warnings)
+def opening(kind: str, conclusion: str, warnings: Iterable[Caveat]) -> str:
+    boxes = (_tag("p", f"{_text('b', each.code)} {_prose(each.message)}", "warning") for each in warnings)
     return _text("p", f"replay {kind}", "kind") + _text("h1", conclusion) + "".join(boxes)
 
 

@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 
 from replay.analyze.charts import CHARTED_LATENCIES, RunCharts, Sample
-from replay.analyze.diff.comparison import metric_name
-from replay.analyze.slo import Slo
+from replay.analyze.report import Steady
 from replay.printable import printable
-from replay.render.table import NAMES, WEAK, change
 
 Json = dict[str, Any]
 
 BLUE, ORANGE, GREY, RED, GREEN = "#2f6fde", "#e8850c", "#8a94a3", "#d23b3b", "#1a8f52"
 _PALETTE = (BLUE, ORANGE, GREEN, "#8e55d1", "#12a3b4", "#c94f9c", "#8a6d3b")
-_VERDICT_COLOURS = {"worse": RED, "better": GREEN, "unclear": GREY}
 _PANELS = {  # an axis title, then its series and their names: the first is solid, the second dotted
     "in flight": {"in_flight": "in flight"},
     "tokens/s": {"output_throughput": "output tokens/s"},
@@ -44,13 +41,13 @@ def distributions(sides: Mapping[str, RunCharts]) -> list[Plot]:
         curves = {name: side.distributions[latency] for name, side in sides.items() if latency in side.distributions}
         if curves:
             hover = "%{y:.1%} within %{x:,.2f} ms"
-            data = [_line(name, *curve, _colour(name), hovertemplate=hover) for name, curve in curves.items()]
-            x = _axis("ms", [values for values, _ in curves.values()])
-            plots.append(Plot(NAMES[latency], data, {"xaxis": x, "yaxis": {"tickformat": ".0%"}}, height=240))
+            data = [line_of(name, *curve, _colour(name), hovertemplate=hover) for name, curve in curves.items()]
+            x = axis_of("ms", [values for values, _ in curves.values()])
+            plots.append(Plot(latency.label, data, {"xaxis": x, "yaxis": {"tickformat": ".0%"}}, height=240))
     return plots
 
 
-def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plot:
+def over_time(sides: Mapping[str, RunCharts], steady: Steady | None = None) -> Plot:
     """Panels on one time axis."""
     have = {series for side in sides.values() for series in side.over_time}
     panels = {title: names for title, names in _PANELS.items() if have & names.keys()}
@@ -65,7 +62,7 @@ def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plo
             "tickformat": "~%" if "kv_cache" in names else ",",
         }
         data += [
-            _line(f"{name} {label}".strip(), *side.over_time[series], _colour(name), dash, yaxis=f"y{row}")
+            line_of(f"{name} {label}".strip(), *side.over_time[series], _colour(name), dash, yaxis=f"y{row}")
             for name, side in sides.items()
             for (series, label), dash in zip(names.items(), ("solid", "dot"), strict=False)
             if series in side.over_time
@@ -76,7 +73,7 @@ def over_time(sides: Mapping[str, RunCharts], steady: Json | None = None) -> Plo
         caption += " On the server are requests running and (dotted) waiting."
     if steady:
         edge = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "line": {"color": GREY, "width": 1, "dash": "dash"}}
-        layout["shapes"] = [edge | {"x0": steady[end], "x1": steady[end]} for end in ("start_s", "end_s")]
+        layout["shapes"] = [edge | {"x0": at_s, "x1": at_s} for at_s in (steady.start_s, steady.end_s)]
         caption += " The steady window lies between the dashed lines."
     return Plot("Load and latency", data, layout, caption, 60 + 115 * len(panels))
 
@@ -98,8 +95,8 @@ def timeline(sample: Sample) -> Plot:
             "name": name,
             "marker": {"color": colour, "line": {"width": 0}},
             "y": np.flatnonzero(rows).tolist(),
-            "base": _values(start[rows]),
-            "x": _values((stop - start)[rows]),
+            "base": values_of(start[rows]),
+            "x": values_of((stop - start)[rows]),
             "customdata": np.stack([records["request_id"], (stop - start) * 1e3], 1)[rows].tolist(),
             "hovertemplate": "request %{customdata[0]:d}: %{customdata[1]:,.1f} ms",
             "width": 0.8,
@@ -108,7 +105,7 @@ def timeline(sample: Sample) -> Plot:
         if rows.any()
     ]
     y = {"autorange": "reversed", "showticklabels": False, "showgrid": False, "title": {"text": "in order of sending"}}
-    layout = {"barmode": "overlay", "showlegend": True, "xaxis": _axis("seconds from the start"), "yaxis": y}
+    layout = {"barmode": "overlay", "showlegend": True, "xaxis": axis_of("seconds from the start"), "yaxis": y}
     caption = f"A sample: the {len(records):,} of {sample.of:,} requests that were sent around the slowest first token."
     return Plot("Request timeline", data, layout, caption if len(records) < sample.of else "", 400)
 
@@ -122,99 +119,20 @@ def ttft_by_prompt(sides: Mapping[str, RunCharts]) -> Plot:
         groups = {tag: (records[records["tag"] == index], _PALETTE[index]) for index, tag in enumerate(first.tags)}
     hover = "request %{customdata}: %{x:,} tokens, %{y:,.1f} ms"
     data = [
-        _points(name, records["tokens_in"], records["ttft"], colour, records["request_id"], hover)
+        points_of(name, records["tokens_in"], records["ttft"], colour, records["request_id"], hover)
         for name, (records, colour) in groups.items()
         if len(records)
     ]
     lengths, ttfts = ([records[field] for records, _ in groups.values()] for field in ("tokens_in", "ttft"))
-    layout = {"xaxis": _axis("prompt tokens", lengths), "yaxis": _axis("TTFT, ms", ttfts)}
-    return Plot("TTFT against prompt length", data, layout, _sampled(first.points), 400)
-
-
-def paired(latency: str, sample: Sample) -> Plot:
-    a, b = sample.records["a"], sample.records["b"]
-    ends = [min(a.min(), b.min()), max(a.max(), b.max())]
-    hover = "request %{customdata}: %{x:,.2f} to %{y:,.2f} ms"
-    data = [
-        _line("", ends, ends, GREY, "dash", hoverinfo="skip"),
-        _points("", a, b, BLUE, sample.records["request_id"], hover),
-    ]
-    layout = {"xaxis": _axis("A, ms", [a, b]), "yaxis": _axis("B, ms", [a, b]), "showlegend": False}
-    return Plot(NAMES[latency], data, layout, _sampled(sample), 300)
-
-
-def changes(metrics: Mapping[str, Json], least: float) -> Plot:
-    """Each metric's change and its interval, beside the band of changes too small for a verdict."""
-    known = {key: metric for key, metric in metrics.items() if metric["change"] is not None}
-    data = []
-    for key, metric in known.items():
-        middle, colour = metric["change"], _VERDICT_COLOURS[metric["verdict"]]
-        low, high = (middle if metric[end] is None else metric[end] for end in ("low", "high"))
-        bars = {"array": [high - middle], "arrayminus": [middle - low], "color": colour, "width": 0, "thickness": 2}
-        data.append(
-            {"x": [middle], "y": [metric_name(key) + WEAK * metric["weak"]], "mode": "markers", "error_x": bars}
-            | {"marker": {"color": colour, "size": 9}, "hoverinfo": "text", "text": change(middle)}
-        )
-    band = {"x0": -least, "x1": least, "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "line": {"width": 0}}
-    layout = {
-        "xaxis": {"tickformat": "+,~%", "zeroline": True, "zerolinecolor": GREY},
-        "yaxis": {"autorange": "reversed", "dtick": 1},
-        "shapes": [{"type": "rect", "fillcolor": GREY, "opacity": 0.15, **band}],
-        "showlegend": False,
-    }
-    caption = f"A change in the grey band, ±{least:.0%}, is too small for a verdict."
-    return Plot("Change from A to B, with 95% intervals", data, layout, caption, 40 + 25 * len(known))
-
-
-def latency_curves(levels: list[Json], load: str, slo: Slo) -> list[Plot]:
-    """Latency against throughput, a point for each level."""
-    plots = []
-    for latency, limit_ms in ("ttft", slo.ttft_ms), ("tpot", slo.tpot_ms), ("e2el", slo.e2e_ms):
-        x = [level["output_throughput"] for level in levels]
-        lines = {
-            name: np.array([level[f"{name}_{latency}_ms"] for level in levels], float) for name in ("median", "p99")
-        }
-        labels: Json = {
-            "text": [f"{level[load]:.3g}" if level[load] < 100 else f"{level[load]:.0f}" for level in levels]
-        }
-        labels |= {
-            "textposition": "top left",
-            "hovertemplate": f"{load} %{{text}}: %{{y:,.1f}} ms",
-            "cliponaxis": False,
-        }
-        data = [
-            _line("median", x, lines["median"], BLUE, mode="lines+markers", **labels),
-            _line("p99", x, lines["p99"], ORANGE, mode="lines+markers+text", **labels),
-            *([_limit("SLO", x, limit_ms)] if limit_ms else []),
-        ]
-        layout = {"xaxis": _axis("output tokens/s"), "yaxis": _axis("ms", list(lines.values()))}
-        plots.append(Plot(NAMES[latency], data, layout, height=320))
-    return plots
-
-
-def load_curves(levels: list[Json], load: str, attainment: float | None) -> list[Plot]:
-    x = [level[load] for level in levels]
-    x_axis = _axis("requests/s offered" if load == "rate" else load)
-
-    def line(name: str, key: str, colour: str) -> Json:
-        return _line(name, x, [level[key] for level in levels], colour, mode="lines+markers")
-
-    done = [line("completed", "request_throughput", BLUE)]
-    if attainment is None:
-        return [Plot("Throughput", done, {"xaxis": x_axis, "yaxis": _axis("requests/s")})]
-    done.append(line("within the SLO", "request_goodput", GREEN))
-    met = [line("met the SLO", "slo_attainment", BLUE), _limit("target", x, attainment)]
-    return [
-        Plot("Throughput and goodput", done, {"xaxis": x_axis, "yaxis": _axis("requests/s")}),
-        Plot("SLO attainment", met, {"xaxis": x_axis, "yaxis": {"tickformat": ".0%", "range": [-0.03, 1.05]}}),
-    ]
+    layout = {"xaxis": axis_of("prompt tokens", lengths), "yaxis": axis_of("TTFT, ms", ttfts)}
+    return Plot("TTFT against prompt length", data, layout, sample_caption(first.points), 400)
 
 
 def _colour(side: str) -> str:
     return ORANGE if side == "B" else BLUE
 
 
-def _values(values: Any) -> list[float | None]:
+def values_of(values: Any) -> list[float | None]:
     return [None if np.isnan(value) else round(value, 6) for value in np.asarray(values, float).tolist()]
 
 
@@ -223,29 +141,25 @@ def _label(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def _line(name: str, x: Any, y: Any, colour: str, dash: str = "solid", **more: Any) -> Json:
+def line_of(name: str, x: Any, y: Any, colour: str, dash: str = "solid", **more: Any) -> Json:
     line = {"color": colour, "width": 2 if dash == "solid" else 1.3, "dash": dash}
     return {
         "name": _label(name),
-        "x": _values(x),
-        "y": _values(y),
+        "x": values_of(x),
+        "y": values_of(y),
         "mode": "lines",
         "line": line,
         "connectgaps": True,
     } | more
 
 
-def _limit(name: str, x: Iterable[float | None], y: float) -> Json:
-    return _line(name, [0, max(each or 0 for each in x)], [y, y], RED, "dash")
-
-
-def _points(name: str, x: Any, y: Any, colour: str, ids: Any, hover: str) -> Json:
+def points_of(name: str, x: Any, y: Any, colour: str, ids: Any, hover: str) -> Json:
     marker = {"color": colour, "size": 6 if len(x) < 500 else 4, "opacity": 0.6}
     details = {"customdata": [str(each) for each in ids.tolist()], "hovertemplate": hover}
-    return {"name": _label(name), "x": _values(x), "y": _values(y), "mode": "markers", "marker": marker} | details
+    return {"name": _label(name), "x": values_of(x), "y": values_of(y), "mode": "markers", "marker": marker} | details
 
 
-def _axis(title: str, series: Iterable[Any] = ()) -> Json:
+def axis_of(title: str, series: Iterable[Any] = ()) -> Json:
     """Logarithmic where a few large values would squeeze the rest into a corner."""
     values = np.concatenate([[], *series])
     values = values[values > 0]
@@ -260,7 +174,7 @@ def _axis(title: str, series: Iterable[Any] = ()) -> Json:
     return {"title": {"text": title}, "tickformat": ",~g"}
 
 
-def _sampled(sample: Sample) -> str:
+def sample_caption(sample: Sample) -> str:
     return (
         f"A random sample: {len(sample.records):,} of {sample.of:,} requests."
         if len(sample.records) < sample.of

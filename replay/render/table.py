@@ -5,7 +5,6 @@ from dataclasses import dataclass
 NONE = "-"
 WEAK = "*"
 WEAK_NOTE = f"{WEAK} weak: fewer than 5 samples lie beyond this percentile"
-NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2el": "E2E", "wait": "Wait", "lag": "Lag"}
 
 
 @dataclass(frozen=True)

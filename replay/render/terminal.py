@@ -1,8 +1,7 @@
 """Prints tables and warnings. No text is ever read as markup, and none can hold a control code."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from rich import box
 from rich.cells import cell_len
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from replay.analyze.caveats import Caveat
 from replay.printable import printable
 from replay.render.table import Table
 
@@ -39,10 +39,10 @@ def print_table(table: Table) -> None:
         print_line(table.caption, "dim")
 
 
-def print_caveats(warnings: Iterable[Mapping[str, Any]], notes: Iterable[str] = ()) -> None:
+def print_caveats(warnings: Iterable[Caveat], notes: Iterable[str] = ()) -> None:
     """To stderr."""
     sys.stdout.flush()
     console = Console(stderr=True)
-    lines = [(f"warning [{each['code']}]:", "bold yellow", each["message"]) for each in warnings]
+    lines = [(f"warning [{each.code}]:", "bold yellow", each.message) for each in warnings]
     for label, style, message in [*lines, *(("note:", "bold", note) for note in notes)]:
         console.print(Text.assemble((printable(label), style), " ", printable(message)), soft_wrap=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.metrics import METRIC_COLUMNS, MS, Floats, Mask, Rows, read_rows
+from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
+from replay.analyze.metrics import MS, Floats, Mask
 from replay.analyze.slo import Slo
 from replay.study.goal import Goal
 from replay.trace.read import TraceFile
@@ -119,7 +120,7 @@ def read_course(summary: dict[str, Any], slo: Slo) -> Course:
     file = TraceFile(summary["path"])
     lenient = _lenient(slo, summary, file) if has_lagged(summary) else slo
 
-    def arrays(rows: Rows) -> tuple[Any, ...]:
+    def arrays(rows: Batch) -> tuple[Any, ...]:
         finished, ours, asked = rows.ok | rows.failed, rows.among("status", "client_error"), rows["output_tokens"]
         late = ours | ((rows.lag > _LATE_MS) & has_lagged(summary))
         return (
@@ -132,12 +133,12 @@ def read_course(summary: dict[str, Any], slo: Slo) -> Course:
             late,
         )
 
-    return Course(*map(np.concatenate, zip(*map(arrays, read_rows(file, METRIC_COLUMNS)), strict=True)))
+    return Course(*map(np.concatenate, zip(*map(arrays, read_batches(file, METRIC_COLUMNS)), strict=True)))
 
 
 def _lenient(slo: Slo, summary: dict[str, Any], file: TraceFile) -> Slo:
     """Allows every request the client's worst lateness: late requests leave together, and hold up those behind."""
-    sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_rows(file, ("released_ns", "started_ns")))
+    sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_batches(file, ("released_ns", "started_ns")))
     read_ms = file.integers("stamp_error_ns").max() / MS
     gaps = max(summary["total_output_tokens"] / summary["completed"] - 1, 1)
     return Slo(

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from replay.analyze.report.summary import summarize
+from replay.analyze.report import report_on
+from replay.analyze.slo import Slo
 from replay.errors import InputError, ReplayError
 from replay.run.driver import run
 from replay.run.plan.launch import Launch, prepare_launch
@@ -62,7 +63,11 @@ class Study:
         self, path: Path, server: int, load: Load, cutoff: Callable[[Progress], Stop | None] | None = None
     ) -> Summary:
         """The summary of a run, which is made now unless the folder has it."""
-        if path.exists() and self.folder.made(path) and not _fault(summary := summarize(path, slo=self._slo)):
+        if (
+            path.exists()
+            and self.folder.made(path)
+            and not _fault(summary := report_on(path, Slo.parse(self._slo) if self._slo else None).as_json())
+        ):
             self.notify(f"Keeping {path} from before; --force starts afresh.")
             return summary
         launch = self._launches[server]
@@ -75,7 +80,7 @@ class Study:
 
         with self.folder.making(path):
             run(launch.trace.path, path, replace(launch.settings, load=load), Watcher(self.notify, progress))
-        summary = summarize(path, slo=self._slo)
+        summary = report_on(path, Slo.parse(self._slo) if self._slo else None).as_json()
         if fault := _fault(summary):
             raise fault
         self._last = launch.plan.route, pause_after(summary)

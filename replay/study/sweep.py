@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from replay.analyze.report.summary import pooled_findings
+from replay.analyze.caveats import Caveat
+from replay.analyze.report import pooled, report_on
 from replay.analyze.slo import Slo
 from replay.errors import InputError
 from replay.settings import Load
@@ -109,5 +110,8 @@ def _outcome(summary: Summary) -> str:
 
 def _level_warnings(summaries: list[Summary]) -> list[dict[str, str]]:
     """Each kind once. That a hopeless level was cut is no fault of the sweep, and stays with that level."""
-    warnings: list[dict[str, str]] = pooled_findings(summaries)["warnings"]
+    reports = [report_on(summary["path"]) for summary in summaries]
+    for report, summary in zip(reports, summaries, strict=True):
+        report.findings.warnings[:] = [Caveat(**each) for each in summary["warnings"]]
+    warnings = [{"code": str(each.code), "message": each.message} for each in pooled(reports).warnings]
     return [warning for warning in warnings if warning["code"] != "partial"]

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from replay.analyze.report import report_on
+from replay.analyze.slo import Slo
 from replay.trace.schema import RESULT_SCHEMA
 
 
@@ -74,3 +76,7 @@ def varied(n=200, seed=0, slower=1.0, noise=0.02):
         row(i, input_tokens=length, tokens=5 + length % 20, ttft=(30 + length / 10) * prefill, gap=10 * decode)
         for i, (length, (prefill, decode)) in enumerate(zip(lengths, factors, strict=True))
     ]
+
+
+def summarize(path, slo=None, window_s=None):
+    return report_on(path, slo and Slo.parse(slo), window_s).as_json()

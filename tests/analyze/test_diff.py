@@ -7,9 +7,8 @@ from scipy import stats
 
 from replay.analyze.diff import statistics
 from replay.analyze.diff.comparison import diff
-from replay.analyze.report.summary import summarize
 from replay.errors import InputError
-from tests.analyze.results import failed, row, unsent, varied, write
+from tests.analyze.results import failed, row, summarize, unsent, varied, write
 
 
 @pytest.fixture

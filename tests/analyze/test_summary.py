@@ -9,11 +9,12 @@ from pytest import approx
 
 from replay.analyze import distribution
 from replay.analyze.diff.comparison import diff
-from replay.analyze.report.summary import summarize
+from replay.analyze.metrics import measure_records
 from replay.analyze.slo import Slo
 from replay.errors import InputError
+from replay.trace.journal import Record
 from replay.trace.read import TraceFile
-from tests.analyze.results import failed, row, unsent, varied, write
+from tests.analyze.results import failed, row, summarize, unsent, varied, write
 from tests.support import write_trace
 
 
@@ -69,13 +70,10 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_percentiles_equal_numpys_however_small_the_table(monkeypatch, shape):
     monkeypatch.setattr(distribution, "_MOST_DISTINCT", 64)
-    values, found = SHAPES[shape](np.random.default_rng(1)).astype(float), distribution.Distribution()
-    while not found.settled:
-        for part in np.array_split(values, 37):
-            found.add(part)
-        found.end_reading()
+    values = SHAPES[shape](np.random.default_rng(1)).astype(float)
+    found = distribution.statistics_by_rereading(lambda: np.array_split(values, 37))
     expected = [values.mean(), values.std(), values.min(), *np.percentile(values, [50, 90, 95, 99]), values.max()]
-    assert list(found.statistics().values()) == approx(expected, rel=1e-12, abs=1e-15)
+    assert list(found.values.values()) == approx(expected, rel=1e-12, abs=1e-15)
 
 
 def test_figures_are_exact_over_many_batches_and_readings(tmp_path, monkeypatch):
@@ -110,6 +108,15 @@ def test_the_slo_counts_the_wait_and_the_failures(report):
     assert summary["slo_attainment"] == 2 / 6
     assert summary["request_goodput"] == approx(2 / summary["duration"])
     assert report(rows)["request_goodput"] is None
+
+
+def test_a_journals_records_measure_as_their_stored_rows_do(report):
+    rows = [row(0, ttft=200), row(1, wait=150), row(2, gap=21), row(3, tokens=1), failed(4), unsent(5)]
+    live = measure_records([Record(**{name: each.get(name) for name in Record.__struct_fields__}) for each in rows])
+    assert live.meets(Slo(ttft_ms=200, tpot_ms=20)).tolist() == [True, False, False, True, False, False]
+    assert (np.nanmean(live.ttft), np.nanmean(live.tpot)) == approx(
+        [report(rows)[f"mean_{x}_ms"] for x in ("ttft", "tpot")]
+    )
 
 
 def test_an_slo_is_read_in_any_unit_and_printed_back():

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from replay.analyze.report.summary import summarize
-from tests.analyze.results import failed, ns, row, unsent, write
+from tests.analyze.results import failed, ns, row, summarize, unsent, write
 
 LENGTHS = np.random.default_rng(0).integers(5, 400, 200).tolist()
 

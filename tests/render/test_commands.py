@@ -5,13 +5,11 @@ import re
 import pytest
 
 from replay.analyze.diff.comparison import diff
-from replay.analyze.report.summary import summarize
-from replay.render.csv import write_csv
+from replay.cli.report import show_report
 from replay.render.diff import print_diff
 from replay.render.markdown import diff_markdown
-from replay.render.report import print_report
 from replay.render.table import number, percent
-from tests.analyze.results import failed, row, varied, write
+from tests.analyze.results import failed, row, summarize, varied, write
 from tests.support import cli, write_trace
 
 HOSTILE = "[red]x[/red] \x1b[2J <b>|@someone"
@@ -59,7 +57,7 @@ def test_bad_input_exits_2_with_its_cure(sides, hostile, tmp_path):
 
 def test_other_peoples_text_is_shown_and_not_obeyed(hostile, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "160")
-    print_report(summarize(hostile))
+    show_report(hostile, False)
     print_diff(diff(hostile, hostile))
     for stream in capsys.readouterr():
         assert "[red]x[/red] \\x1b[2J" in stream and "\x1b" not in stream
@@ -74,7 +72,7 @@ def test_no_figure_is_cut_on_a_narrow_terminal(tmp_path, capsys, monkeypatch, co
         write(tmp_path / name, [row(i, ttft=ttft, tag="a rather long name of a class" * (i % 2)) for i in range(40)])
         for name, ttft in [("a.parquet", 123_456), ("b.parquet", 654_321)]
     )
-    print_report(summarize(a, slo="ttft=1s"))
+    show_report(a, False, "ttft=1s")
     print_diff(diff(a, b))
     out = capsys.readouterr().out
     assert "…" not in out and "123,456*" in out and re.search(r"123,456 +654,321 +\+430% +\+430% to \+430%", out)
@@ -90,7 +88,7 @@ def test_csv_has_every_request_and_keeps_text_as_text(tmp_path):
     tags = ["=SUM(A1)", "@x", "007", "1-2", 'a,"b"\nc', "é"]
     rows = [row(i, tag=tag, wait=5) for i, tag in enumerate(tags)]
     result = write(tmp_path / "result.parquet", [*rows, failed(6, error=" -2+3")])
-    write_csv(summarize(result, slo="ttft=1s"), tmp_path / "rows.csv")
+    show_report(result, False, "ttft=1s", csv=tmp_path / "rows.csv")
     with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
         *good, bad = csv.DictReader(file)
     assert [each["tag"] for each in good] == ["'=SUM(A1)", "'@x", "'007", "'1-2", 'a,"b"\nc', "é"]

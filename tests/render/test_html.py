@@ -9,9 +9,11 @@ from pytest import approx
 
 from replay.analyze.charts import run_charts
 from replay.analyze.diff.comparison import diff
-from replay.analyze.report.summary import summarize
-from replay.render.html import write_diff_html, write_report_html, write_sweep_html
-from tests.analyze.results import failed, row, unsent, varied, write
+from replay.analyze.runs import open_runs
+from replay.cli.diff import write_diff_html
+from replay.cli.report import show_report
+from replay.render import sweep_page as sweep_view
+from tests.analyze.results import failed, row, summarize, unsent, varied, write
 
 HOSTILE = "</script><img src=x onerror=document.title='run'><a href='#'>$body</a>"
 GAUGES = {"time_ns": [0, 10**9, 2 * 10**9], "running": [1, None, 3], "waiting": [0, 4, 0], "kv_cache": [None] * 3}
@@ -24,7 +26,7 @@ def result(path, slower=1.0):
 
 
 def report_page(folder, page):
-    write_report_html(summarize(result(folder / "a.parquet"), slo="ttft=1s"), page)
+    show_report(result(folder / "a.parquet"), False, "ttft=1s", page)
 
 
 def diff_page(folder, page):
@@ -38,7 +40,7 @@ def sweep_page(folder, page):
         for rate, meets in [(2, False), (1, True), (1.5, None)]
     ]
     sweep = {"levels": levels, "slo": slo, "attainment": 0.9, "max_rate": 1, "conclusion": "One.", "warnings": warnings}
-    write_sweep_html(sweep, page)
+    page.write_text(sweep_view.sweep_page(sweep))
 
 
 def main_of(text):
@@ -76,14 +78,14 @@ def test_server_gauges_share_the_time_axis(tmp_path):
 
 
 def test_load_over_time_is_what_was_in_flight_and_delivered(tmp_path):
-    lines = run_charts(write(tmp_path / "result.parquet", [row(i, tokens=91) for i in range(200)])).over_time
+    lines = run_charts(open_runs(write(tmp_path / "result.parquet", [row(i, tokens=91) for i in range(200)]))).over_time
     assert lines["in_flight"][1][5:-5] == approx(10)
     assert lines["output_throughput"][1][5:-5] == approx(910, rel=0.02)
 
 
 def test_a_large_run_is_sampled_and_says_so(tmp_path):
     path = write(tmp_path / "result.parquet", [row(i, tokens=2) for i in range(5000)])
-    write_report_html(summarize(path), page := tmp_path / "page.html")
+    show_report(path, False, html=(page := tmp_path / "page.html"))
     assert max(len(line["x"]) for plot in plots_of(page) for line in plot["data"]) == 2000
     assert "2,000 of 5,000 requests" in page.read_text()
 
@@ -91,11 +93,11 @@ def test_a_large_run_is_sampled_and_says_so(tmp_path):
 @pytest.mark.parametrize("rows", [[], [unsent(0)], [failed(0)], [row(0, at=[], tokens=1)], [row(0, ttft=0, tokens=1)]])
 def test_a_result_with_next_to_nothing_still_gets_its_pages(tmp_path, rows):
     path, page = write(tmp_path / "result.parquet", rows), tmp_path / "page.html"
-    write_report_html(summary := summarize(path), page)
+    summary = show_report(path, False, html=page).as_json()
     assert f"of {len(rows)} requests succeeded" in main_of(page.read_text())
     write_diff_html(diff(path, path), page)
     assert "too little to tell" in main_of(page.read_text())
-    write_sweep_html(
-        {"levels": [summary | {"concurrency": 1}], "slo": None, "conclusion": "None.", "warnings": []}, page
+    text = sweep_view.sweep_page(
+        {"levels": [summary | {"concurrency": 1}], "slo": None, "conclusion": "None.", "warnings": []}
     )
-    assert "Levels" in main_of(page.read_text())
+    assert "Levels" in main_of(text)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from replay.analyze.metrics import Rows
+from replay.analyze.batch import Batch
+from replay.analyze.caveats import Caveat
 
 
 class Check(Protocol):
@@ -11,7 +12,6 @@ class Check(Protocol):
     def columns(self) -> tuple[str, ...]:
         """What it reads besides the columns of the metrics."""
 
-    def add(self, rows: Rows) -> None: ...
+    def add(self, rows: Batch) -> None: ...
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
-        """Codes and messages. A message says what happened, what that does to the figures, and what to do."""
+    def warnings(self) -> Iterator[Caveat]: ...

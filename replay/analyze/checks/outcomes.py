@@ -3,34 +3,46 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.metrics import Integers, Rows
-from replay.analyze.runs import recorded
-from replay.trace.read import TraceFile
+from replay.analyze.batch import Batch
+from replay.analyze.caveats import Caveat, Code
+from replay.analyze.metrics import Integers
+from replay.trace.metadata import RunMetadata
+from replay.trace.outcome import Status
 
 _MOST_CAUSES = 100
 _MESSAGE_CHARACTERS = 300
 _VARYING = re.compile(r"[0-9a-f-]*\d[0-9a-f.-]*")  # the counts, ports and ids that differ between errors of one cause
 
 
+@dataclass
+class Failure:
+    """The requests that failed for one cause, and the first one's message."""
+
+    status: str
+    http_status: int | None
+    message: str
+    count: int
+
+
 class Outcomes:
     columns = ("session_id", "http_status", "error")
 
-    def __init__(self, file: TraceFile) -> None:
+    def __init__(self, run: RunMetadata) -> None:
         self.statuses: Counter[str] = Counter()
-        self._stopped = recorded(file, "stopped")
-        self._causes: dict[tuple[str, int | None, str], dict[str, Any]] = {}
+        self._stopped = run.stopped
+        self._causes: dict[tuple[str, int | None, str], Failure] = {}
         self._failed_sessions: list[Integers] = []
         self._unsent_sessions: list[Integers] = []
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Batch) -> None:
         labels, codes = rows.labels("status")
         self.statuses.update(dict(zip(labels, np.bincount(codes).tolist(), strict=True)))
-        if "unsent" in labels:
-            later_turns = rows.among("status", "unsent") & (rows["turn"] > 0)
+        if Status.UNSENT in labels:
+            later_turns = rows.among("status", Status.UNSENT) & (rows["turn"] > 0)
             self._unsent_sessions.append(rows.integers("session_id")[later_turns])
         if rows.failed.any():
             self._failed_sessions.append(rows.integers("session_id")[rows.failed])
@@ -39,20 +51,19 @@ class Outcomes:
                 if failed:
                     self._add_cause(count, *cause)
 
-    def causes(self) -> list[dict[str, Any]]:
-        """The failures by cause, the commonest first, each with its first message."""
-        return sorted(self._causes.values(), key=lambda cause: -cause["count"])
+    def causes(self) -> list[Failure]:
+        """The commonest first."""
+        return sorted(self._causes.values(), key=lambda cause: -cause.count)
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
+    def warnings(self) -> Iterator[Caveat]:
         abandoned = self._abandoned()
         if self._causes:
-            yield "errors", self._errors(abandoned)
-        interrupted, unsent = self.statuses["interrupted"], self.statuses["unsent"] - abandoned
+            yield Caveat(Code.ERRORS, self._errors(abandoned))
+        interrupted, unsent = self.statuses[Status.INTERRUPTED], self.statuses[Status.UNSENT] - abandoned
         if self._stopped or interrupted or unsent:
-            stopped = self._stopped if isinstance(self._stopped, dict) else {}
-            why = str(stopped.get("message") or stopped.get("reason") or "").rstrip(".")
-            yield (
-                "partial",
+            why = self._stopped and (self._stopped.message or self._stopped.reason or "").rstrip(".")
+            yield Caveat(
+                Code.PARTIAL,
                 f"The run was cut short{f' ({why})' if why else ''}: of {self.statuses.total():,} requests, "
                 f"{interrupted:,} were interrupted and {unsent:,} never sent. The figures cover only those that "
                 "finished, which tend to be the quicker ones. For the whole workload, run it to its end.",
@@ -63,8 +74,7 @@ class Outcomes:
         key = status, http_status, _VARYING.sub("#", message)
         if key not in self._causes and len(self._causes) >= _MOST_CAUSES:
             key, message = (status, http_status, "..."), "(other messages)"
-        new = {"status": status, "http_status": http_status, "message": message, "count": 0}
-        self._causes.setdefault(key, new)["count"] += count
+        self._causes.setdefault(key, Failure(status, http_status, message, 0)).count += count
 
     def _abandoned(self) -> int:
         """How many unsent requests are the rest of a conversation that failed."""
@@ -78,13 +88,13 @@ class Outcomes:
 
     def _errors(self, abandoned: int) -> str:
         causes = self.causes()
-        failed = sum(cause["count"] for cause in causes)
-        ours = self.statuses["client_error"]
+        failed = sum(cause.count for cause in causes)
+        ours = self.statuses[Status.CLIENT_ERROR]
         top = causes[0]
-        label = " ".join(str(part) for part in (top["status"], top["http_status"]) if part)
+        label = " ".join(str(part) for part in (top.status, top.http_status) if part)
         sentences = [
-            f"{failed:,} of {failed + self.statuses['ok']:,} requests failed, {top['count']:,} of them with {label}"
-            + (f": {top['message'].rstrip('.')}." if top["message"] else "."),
+            f"{failed:,} of {failed + self.statuses[Status.OK]:,} requests failed, {top.count:,} of them with {label}"
+            + (f": {top.message.rstrip('.')}." if top.message else "."),
             abandoned and f"{abandoned:,} later turns of their conversations were not sent.",
             "Failed requests are in no latency figure, so the server may look quicker than it is.",
             ours

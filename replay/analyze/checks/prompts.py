@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.metrics import Floats, Rows
-from replay.analyze.runs import recorded
-from replay.trace.read import TraceFile
+from replay.analyze.batch import Batch
+from replay.analyze.caveats import Caveat, Code
+from replay.analyze.metrics import Floats
+from replay.trace.metadata import RunMetadata
+from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
 
-TEMPLATE_TOKENS = 96  # role marks and a default system prompt
-_TOKENS_A_TURN = 24
 _TOOLS_PREAMBLE_TOKENS = 400
 _SLACK, _SLACK_TOKENS = 0.03, 4  # a template trims white space, and tokens merge at its seams
 _SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to hold more messages
@@ -24,20 +24,20 @@ class Prompts:
 
     columns = ("extra", "model", "endpoint")
 
-    def __init__(self, file: TraceFile) -> None:
-        salt, body = (recorded(file, "settings", name) for name in ("salt", "extra_body"))
-        self._run_tokens = len(str(salt or "").encode()) + _most_tokens(json.dumps(body) if body else None)
+    def __init__(self, run: RunMetadata) -> None:
+        salt, body = run.settings.salt, run.settings.extra_body
+        self._run_tokens = len((salt or "").encode()) + _most_tokens(json.dumps(body) if body else None)
         self._counts: Counter[str] = Counter()
         # For each template, the sums of products of 1, the prompt's length and what the server added to it.
         self._moments: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros((3, 3)))
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Batch) -> None:
         ours, theirs = rows["input_tokens"], rows["server_input_tokens"]
         counted = rows.ok & (theirs > 0) & (ours >= 0)
         extras, extra = rows.labels("extra")
         fields = np.array([_most_tokens(text) for text in extras])[extra]
         added, slack = theirs - ours, ours * _SLACK + _SLACK_TOKENS
-        most = TEMPLATE_TOKENS + _TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
+        most = TEMPLATE_TOKENS + TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
         found = {"counted": counted, "fewer": added < -slack, "more": added > most, "ours": ours, "theirs": theirs}
         self._counts.update({name: int(values[counted].sum()) for name, values in found.items()})
 
@@ -48,7 +48,7 @@ class Prompts:
             own = terms[:, template == code]
             self._moments[models[code // len(endpoints)], endpoints[code % len(endpoints)]] += own @ own.T
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
+    def warnings(self) -> Iterator[Caveat]:
         counts = self._counts
         if differing := counts["fewer"] + counts["more"]:
             what = (
@@ -64,8 +64,8 @@ class Prompts:
             if counts["fewer"]
             else "Compile"
         )
-        yield (
-            "prompt_mismatch",
+        yield Caveat(
+            Code.PROMPT_MISMATCH,
             f"The server's {what}. With its template, it counted {counts['theirs']:,} prompt tokens where the trace "
             f"has {counts['ours']:,}. So it did other prefill work than the trace states, which moves TTFT. {cut} "
             "the trace with the model's `--tokenizer`.",

@@ -11,12 +11,13 @@ from replay.analyze.diff.pairs import Pairs, describe_pairs, pair_up
 from replay.analyze.diff.side import Run
 from replay.analyze.diff.verdicts import FEWEST_ROWS, FEWEST_RUNS, KEYS, LEAST_CHANGE, judge, losing_side, method_for
 from replay.analyze.metrics import Integers
-from replay.analyze.report.groups import Layout, survey
-from replay.analyze.report.summary import pooled_findings, summarize_run
+from replay.analyze.report import pooled, run_report
 from replay.analyze.requests import Records, load_requests
-from replay.analyze.runs import load_differences, open_runs, shared_workload, work_differences
+from replay.analyze.runs import differences as differing
+from replay.analyze.runs import open_runs, shared_workload
 from replay.analyze.slo import Slo
 from replay.errors import InputError
+from replay.settings import Role
 from replay.trace.read import TraceFile
 
 
@@ -46,8 +47,8 @@ def diff(
     schedules = ["arrival times"] if work_a.schedule_hashes != work_b.schedule_hashes else []
     differences = {
         "requests": [] if same_requests else ["requests_hash"],
-        "schedule": schedules + load_differences(files_a[0], files_b[0]),
-        "settings": work_differences(files_a[0], files_b[0]),
+        "schedule": [*schedules, *differing(files_a[0], files_b[0], Role.LOAD).values()],
+        "settings": [*differing(files_a[0], files_b[0], Role.WORK).values()],
     }
 
     runs_a, runs_b, pairs = _load(files_a, files_b, objective)
@@ -74,7 +75,7 @@ def _load(a: list[TraceFile], b: list[TraceFile], slo: Slo | None) -> tuple[list
     pairs = pair_up(loaded[: len(a)], loaded[len(a) :])
     compared = pairs.positions if pairs else [_ok_in_order(each.records) for each in loaded]
     runs = [
-        Run(file, summarize_run(file, Layout(survey(file).duration_s), slo), each.records, rows)  # with no groups
+        Run(file, run_report(file, slo), each.records, rows)
         for file, each, rows in zip((*a, *b), loaded, compared, strict=True)
     ]
     return runs[: len(a)], runs[len(a) :], pairs
@@ -95,7 +96,7 @@ def _describe_side(path: str | Path, runs: list[Run]) -> dict[str, Any]:
         "path": str(path),
         "runs": [summary["path"] for summary in summaries],
         **totals,
-        **pooled_findings(summaries),
+        **pooled([run.report for run in runs]).as_json(),
     }
 
 

@@ -1,19 +1,20 @@
 """One side of a diff: each run's figures over the requests compared, and those figures resampled."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
 from replay.analyze.diff.statistics import BLOCKS, resampled_quantiles, resampled_ratio
-from replay.analyze.distribution import QUANTILES, Tally
-from replay.analyze.metrics import METRIC_COLUMNS, Floats, Integers, Rows, read_rows
-from replay.analyze.report.figures import Figures
+from replay.analyze.distribution import QUANTILES, Histogram
+from replay.analyze.metrics import Floats, Integers, Latency
+from replay.analyze.report import Report, latencies_of
 from replay.analyze.requests import Records
 from replay.trace.read import TraceFile
 
-COMPARED_LATENCIES = ("ttft", "tpot", "itl", "e2el", "wait")
+COMPARED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E, Latency.WAIT)
 RATES = {  # each is the sum of these fields, a second
     "request_throughput": ("ok",),
     "output_throughput": ("tokens_out",),
@@ -25,26 +26,26 @@ RATES = {  # each is the sum of these fields, a second
 @dataclass(frozen=True)
 class Run:
     file: TraceFile
-    summary: dict[str, Any]
+    report: Report
     records: Records
     compared: Integers  # the rows whose latencies are compared, in order of time
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.report.as_json()
 
     def figures(self) -> dict[str, Any]:
         """The summary, with its latencies taken over the compared requests only."""
         if len(self.compared) == self.summary["completed"]:
             return self.summary
-        figures = Figures(COMPARED_LATENCIES, None)
-        while not figures.settled:
-            for rows, blocks in self.rows_in_blocks():
-                figures.add(rows, blocks >= 0)
-            figures.end_reading()
-        return figures.as_dict(0) | {key: self.summary[key] for key in RATES}
+        latencies = latencies_of(self.file, np.isin(np.arange(len(self.records)), self.compared))
+        return replace(self.report.figures, latencies=latencies).as_json()
 
-    def rows_in_blocks(self) -> Iterator[tuple[Rows, Integers]]:
+    def rows_in_blocks(self) -> Iterator[tuple[Batch, Integers]]:
         """The rows, and which of the equal, contiguous blocks each is in; -1 if it is not compared."""
         blocks, start = np.full(len(self.records), -1), 0
         blocks[self.compared] = _blocks(len(self.compared))
-        for rows in read_rows(self.file, METRIC_COLUMNS):
+        for rows in read_batches(self.file, METRIC_COLUMNS):
             yield rows, blocks[start : start + len(rows)]
             start += len(rows)
 
@@ -55,7 +56,7 @@ def resample(runs: Sequence[Run], draws: Integers) -> dict[str, Floats]:
 
 
 def _resample_latencies(runs: Sequence[Run], draws: Integers) -> dict[str, Floats]:
-    tallies = {name: [Tally() for _ in range(BLOCKS)] for name in COMPARED_LATENCIES}
+    tallies = {name: [Histogram() for _ in range(BLOCKS)] for name in COMPARED_LATENCIES}
     for run in runs:
         for rows, blocks in run.rows_in_blocks():
             for block in np.unique(blocks[blocks >= 0]):

@@ -1,77 +1,94 @@
-"""The figures of a set of requests, under the keys of `vllm bench serve`."""
+"""The figures of a set of requests. In JSON they have the keys of `vllm bench serve`."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from replay.analyze.distribution import Distribution, is_weak
-from replay.analyze.metrics import Mask, Rows
+from replay.analyze.batch import Batch
+from replay.analyze.distribution import Statistics, statistics_of
+from replay.analyze.metrics import Floats, Latency, LatencyMetric, Mask, Metric, Rate
 from replay.analyze.slo import Slo
 
-LATENCIES = ("ttft", "tpot", "itl", "e2el", "wait", "lag")
 
-
+@dataclass(frozen=True)
 class Figures:
-    """Give it the same rows with `add`, then call `end_reading`; repeat both until `settled`."""
-
-    def __init__(self, latencies: Sequence[str], slo: Slo | None) -> None:
-        self._slo = slo
-        self._totals: Counter[str] = Counter()
-        self._distributions = {name: Distribution() for name in latencies}
-        self._first_reading = True
+    completed: int
+    failed: int
+    duration_s: float
+    input_tokens: int
+    output_tokens: int
+    attainment: float | None  # the share that met the SLO, if there is one
+    rates: dict[Rate, float | None]
+    latencies: dict[Latency, Statistics]
 
     @property
-    def settled(self) -> bool:
-        return all(distribution.settled for distribution in self._distributions.values())
+    def error_rate(self) -> float:
+        return self.failed / max(self.completed + self.failed, 1)
 
-    def add(self, rows: Rows, chosen: Mask) -> None:
-        ok = chosen & rows.ok
-        for name, distribution in self._distributions.items():
-            if not distribution.settled:
-                distribution.add(rows.samples(name, ok))
-        if self._first_reading:
-            self._totals.update(
-                completed=int(ok.sum()),
-                failed=int(rows.failed[chosen].sum()),
-                good=int(rows.meets(self._slo)[chosen].sum()) if self._slo else 0,
-                tokens_in=int(np.sum(rows.tokens_in, where=ok)),
-                tokens_out=int(np.sum(rows.tokens_out, where=ok)),
-            )
+    def value(self, metric: Metric) -> float | None:
+        if isinstance(metric, Rate):
+            return self.rates[metric]
+        return self.latencies[metric.latency].values[metric.statistic]
 
-    def end_reading(self) -> None:
-        self._first_reading = False
-        for distribution in self._distributions.values():
-            distribution.end_reading()
+    def is_weak(self, metric: Metric) -> bool:
+        return isinstance(metric, LatencyMetric) and self.latencies[metric.latency].is_weak(metric.statistic)
 
-    def as_dict(self, duration_s: float) -> dict[str, Any]:
-        totals = self._totals
-        finished = totals["completed"] + totals["failed"]
-        document: dict[str, Any] = {
-            "completed": totals["completed"],
-            "failed": totals["failed"],
-            "error_rate": totals["failed"] / max(finished, 1),
-            "duration": duration_s,
-            "total_input_tokens": totals["tokens_in"],
-            "total_output_tokens": totals["tokens_out"],
-            "request_throughput": per_second(totals["completed"], duration_s),
-            "request_goodput": per_second(totals["good"], duration_s) if self._slo else None,
-            "output_throughput": per_second(totals["tokens_out"], duration_s),
-            "total_token_throughput": per_second(totals["tokens_in"] + totals["tokens_out"], duration_s),
-            "slo_attainment": totals["good"] / max(finished, 1) if self._slo else None,
+    def as_json(self) -> dict[str, Any]:
+        metrics = [LatencyMetric(name, latency) for latency, each in self.latencies.items() for name in each.values]
+        return {
+            "completed": self.completed,
+            "failed": self.failed,
+            "error_rate": self.error_rate,
+            "duration": self.duration_s,
+            "total_input_tokens": self.input_tokens,
+            "total_output_tokens": self.output_tokens,
+            **{rate.key: value for rate, value in self.rates.items()},
+            "slo_attainment": self.attainment,
+            **{metric.key: self.value(metric) for metric in metrics},
+            "samples": {latency.value: each.count for latency, each in self.latencies.items()},
+            "weak": [metric.key for metric in metrics if self.is_weak(metric)],
         }
-        weak = []
-        for name, distribution in self._distributions.items():
-            for statistic, value in distribution.statistics().items():
-                document[key := f"{statistic}_{name}_ms"] = value
-                if value is not None and is_weak(statistic, distribution.count):
-                    weak.append(key)
-        samples = {name: distribution.count for name, distribution in self._distributions.items()}
-        return document | {"samples": samples, "weak": weak}
 
 
-def per_second(total: float, duration_s: float) -> float | None:
-    if not total:
-        return 0.0
-    return total / duration_s if duration_s > 0 else None
+class Collector:
+    """Gathers the totals and latencies of some of each batch's rows."""
+
+    def __init__(self, latencies: Sequence[Latency], slo: Slo | None) -> None:
+        self._slo = slo
+        self._completed = self._failed = self._good = self._tokens_in = self._tokens_out = 0
+        self._samples: dict[Latency, list[Floats]] = {latency: [np.empty(0)] for latency in latencies}
+
+    def add(self, rows: Batch, chosen: Mask) -> None:
+        ok = chosen & rows.ok
+        self._completed += int(ok.sum())
+        self._failed += int(rows.failed[chosen].sum())
+        self._good += int(rows.meets(self._slo)[chosen].sum()) if self._slo else 0
+        self._tokens_in += int(rows.tokens_in.sum(where=ok))
+        self._tokens_out += int(rows.tokens_out.sum(where=ok))
+        for latency, parts in self._samples.items():
+            parts.append(rows.samples(latency, ok))
+
+    def figures(self, duration_s: float) -> Figures:
+        good = self._good if self._slo else None
+        return Figures(
+            self._completed,
+            self._failed,
+            duration_s,
+            self._tokens_in,
+            self._tokens_out,
+            attainment=None if good is None else good / max(self._completed + self._failed, 1),
+            rates=rates_of(self._completed, good, self._tokens_in, self._tokens_out, duration_s),
+            latencies={latency: statistics_of(np.concatenate(parts)) for latency, parts in self._samples.items()},
+        )
+
+
+def rates_of(
+    requests: float, good: float | None, tokens_in: float, tokens_out: float, duration_s: float
+) -> dict[Rate, float | None]:
+    totals = {Rate.REQUESTS: requests, Rate.GOODPUT: good, Rate.OUTPUT: tokens_out, Rate.TOTAL: tokens_in + tokens_out}
+    return {
+        rate: 0.0 if total == 0 else total / duration_s if total and duration_s > 0 else None
+        for rate, total in totals.items()
+    }

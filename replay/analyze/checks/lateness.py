@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.metrics import MS, Floats, Rows
-from replay.analyze.runs import recorded
-from replay.trace.read import TraceFile
+from replay.analyze.batch import Batch
+from replay.analyze.caveats import Caveat, Code
+from replay.analyze.metrics import MS, Floats
+from replay.trace.metadata import RunMetadata
 
 # Lateness in three sizes. The smaller it is, the more requests it must touch to matter.
 _STALL_MS = 100  # or half that, where it is large beside the request's own latencies
@@ -29,16 +30,16 @@ _TOKENS_AT_ONCE = 16  # more than speculative decoding or a stream interval puts
 _TARGET_BUSY = 0.5  # of a core, for each worker
 
 
-class Timing:
+class Lateness:
     columns = ("stamp_error_ns",)
 
-    def __init__(self, file: TraceFile) -> None:
-        self._file = file
+    def __init__(self, run: RunMetadata) -> None:
+        self._client = run.client
         self._counts: Counter[str] = Counter()
         self._worst_lag_ms = self._worst_stamp_ms = self._streaming_ms = 0.0
         self._first_ns, self._last_ns = math.inf, -math.inf
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Batch) -> None:
         lag, stamp = np.nan_to_num(rows.lag), np.nan_to_num(rows["stamp_error_ns"]) / MS
         self._worst_lag_ms = lag.max(initial=self._worst_lag_ms)
         self._worst_stamp_ms = stamp.max(initial=self._worst_stamp_ms)
@@ -76,18 +77,18 @@ class Timing:
         }
         self._counts.update({name: int(values.sum()) for name, values in found.items()})
 
-    def warnings(self) -> Iterator[tuple[str, str]]:
+    def warnings(self) -> Iterator[Caveat]:
         counts = self._counts
         if touched := self._touched_by_lateness():
-            yield (
-                "client_lag",
+            yield Caveat(
+                Code.CLIENT_LAG,
                 f"The client fell behind on {touched:,} of {max(counts['started'], touched):,} requests: it sent up to "
                 f"{self._worst_lag_ms:,.1f} ms late and read up to {self._worst_stamp_ms:,.1f} ms late. Latencies may "
                 f"hold that delay, and the load was not quite as scheduled. {self._advice()}",
             )
         if counts["buffered"] >= max(_BURST_SHARE * counts["long_enough"], 1 if counts["long_enough"] < 4 else 2):
-            yield (
-                "burst_delivery",
+            yield Caveat(
+                Code.BURST_DELIVERY,
                 f"{counts['buffered']:,} of {counts['long_enough']:,} replies arrived in bursts, not token by token, "
                 "so TPOT and ITL do not show decode speed and TTFT may be too high; E2E and throughput hold. Turn off "
                 "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or go straight to the server.",
@@ -108,9 +109,8 @@ class Timing:
         return max((counts[name] for name in matters if matters[name]), default=0)
 
     def _advice(self) -> str:
-        busy, workers, cores = (recorded(self._file, "client", name) for name in ("busy", "workers", "cores"))
-        workers = workers if isinstance(workers, int) and workers > 0 else 1
-        if not isinstance(busy, int | float):
+        busy, workers, cores = self._client.busy, max(self._client.workers or 1, 1), self._client.cores
+        if busy is None:
             return f"The file does not say how busy the client was: try `--workers {2 * workers}` on idle cores."
         needed = math.ceil(busy * workers / _TARGET_BUSY)
         if needed <= workers:
@@ -119,12 +119,12 @@ class Timing:
                 "work on its cores (the server too), a CPU limit, swapping or a suspended process."
             )
         advice = f"Its busiest worker used {busy:.0%} of a core; `--workers {needed}` would do"
-        if isinstance(cores, int) and needed > cores:
+        if cores and needed > cores:
             return f"{advice}, which is more than this machine has cores ({cores}): add machines with `--ray`."
         return f"{advice}."
 
 
-def _gaps_near_zero(rows: Rows) -> Floats:
+def _gaps_near_zero(rows: Batch) -> Floats:
     """How many of each reply's gaps are far below its pace. A fast server's steady stream has none."""
     pace_ms = rows.e2el / np.maximum(rows.tokens_out, 1)
     near_zero = rows.itl < np.repeat(np.clip(pace_ms / 10, 0.05, 0.8), rows.gaps)

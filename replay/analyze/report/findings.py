@@ -1,0 +1,74 @@
+"""What the checks found in a run, or in any of several."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from replay.analyze.caveats import Caveat, Code
+from replay.analyze.checks.cache import CacheState
+from replay.analyze.checks.outcomes import Failure
+from replay.trace.metadata import RunMetadata
+from replay.trace.outcome import Status
+
+if TYPE_CHECKING:
+    from replay.analyze.report.summary import Report
+
+
+@dataclass(frozen=True)
+class Findings:
+    statuses: Counter[str]
+    errors: list[Failure]
+    cache: CacheState
+    metadata: RunMetadata  # of several runs: the first that was stopped, or else the first
+    warnings: list[Caveat]
+    notes: list[str]
+
+    @property
+    def requests(self) -> int:
+        return self.statuses.total()
+
+    @property
+    def client_spoilt(self) -> bool:
+        """The client was late or failed, so the server is not to blame for all that the figures show."""
+        return Status.CLIENT_ERROR in self.statuses or self.has(Code.CLIENT_LAG)
+
+    def has(self, code: StrEnum) -> bool:
+        return any(warning.code == code for warning in self.warnings)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "requests": self.requests,
+            "statuses": dict(self.statuses.most_common()),
+            "errors": [asdict(failure) for failure in self.errors],
+            "cache": self.cache.value,
+            **{name: self.metadata.stored.get(name) for name in ("settings", "server", "client", "stopped")},
+            "warnings": [warning.as_json() for warning in self.warnings],
+            "notes": self.notes,
+        }
+
+
+def pooled(runs: Sequence["Report"]) -> Findings:
+    """A warning is given once, with the names of the runs that have it."""
+    found = [run.findings for run in runs]
+    errors: Counter[tuple[str, int | None, str]] = Counter()
+    warned: dict[StrEnum, list[tuple[str, str]]] = {}
+    for run in runs:
+        errors.update({(each.status, each.http_status, each.message): each.count for each in run.findings.errors})
+        for warning in run.findings.warnings:
+            warned.setdefault(warning.code, []).append((Path(run.path).name, warning.message))
+
+    def message(cases: list[tuple[str, str]]) -> str:
+        (name, text), others = cases[0], ", ".join(name for name, _ in cases[1:])
+        return text if len(runs) == 1 else f"In {name}{f' (and likewise {others})' if others else ''}: {text}"
+
+    return Findings(
+        statuses=sum((each.statuses for each in found), Counter()),
+        errors=[Failure(*cause, count) for cause, count in errors.most_common()],
+        cache=min((each.cache for each in found), key=list(CacheState).index),
+        metadata=next((each.metadata for each in found if each.metadata.stopped), found[0].metadata),
+        warnings=[Caveat(code, message(cases)) for code, cases in warned.items()],
+        notes=list(dict.fromkeys(note for each in found for note in each.notes)),
+    )

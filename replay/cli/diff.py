@@ -1,0 +1,60 @@
+"""`replay diff`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replay.cli.console import print_json, say
+from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, MaxRegression, Slo, option
+from replay.cli.report import check_outputs, write_text
+from replay.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command(epilog="Example: replay diff before.parquet after.parquet --max-regression p99_ttft_ms=5%")
+def diff(
+    a: Annotated[Path, typer.Argument(metavar="A", help="The baseline: a result, or a folder of repeats.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="What to compare with it.")],
+    max_regression: MaxRegression = None,
+    slo: Slo = None,
+    allow_different: Annotated[
+        bool, option(MAIN, "", "Compare results of different requests.", "--allow-different")
+    ] = False,
+    json: Json = False,
+    markdown: Annotated[bool, option(OUTPUT, "", "Print Markdown, for a pull request.", "--markdown")] = False,
+    html: Html = None,
+    force: Force = False,
+) -> None:
+    """Say whether B is slower than A, by how much, where, and how sure that is."""
+    from replay.analyze.diff.comparison import diff
+    from replay.render.diff import caveats_in, gate_sentence, print_diff
+    from replay.render.markdown import diff_markdown
+    from replay.render.terminal import print_caveats
+
+    if json and markdown:
+        raise InputError("--json and --markdown both print to stdout. Choose one.")
+    check_outputs([html], force)
+    document = diff(a, b, slo=slo, max_regression=max_regression or (), allow_different=allow_different)
+    if json:
+        print_caveats(caveats_in(document), document["notes"])
+        print_json(document)
+    elif markdown:
+        print_caveats(caveats_in(document))
+        print(diff_markdown(document))
+    else:
+        print_diff(document)
+    if html:
+        write_diff_html(document, html)
+        say(f"Wrote {html}")
+    if gate := document["gate"]:
+        say(gate_sentence(gate))
+        raise typer.Exit(0 if gate["passed"] else 1)
+
+
+def write_diff_html(document: dict[str, Any], path: Path) -> None:
+    from replay.analyze.diff.charts import diff_charts
+    from replay.render.diff_page import diff_page
+
+    write_text(path, diff_page(document, *diff_charts(document["a"]["path"], document["b"]["path"])))
