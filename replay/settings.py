@@ -5,7 +5,9 @@ it makes a study another study. To add a setting, add its field here and its key
 """
 
 import json
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from itertools import chain
@@ -16,7 +18,10 @@ from replay.wire import APIS
 from replay.wire.engines import ENGINES, engine_named
 
 DEFAULT_TIMEOUT_S = 600.0
-_FROM_THE_TRACE = ("messages", "prompt", "stream")
+_MOST_WORKERS, _MOST_LOCAL_WORKERS = 4096, max(64, 2 * (os.cpu_count() or 1))
+_MOST_URLS = 1024
+_DEEPEST_BODY = 64
+_FROM_THE_TRACE = ("messages", "prompt", "input", "query", "documents")
 
 T = TypeVar("T")
 
@@ -39,6 +44,7 @@ class About:
     flags: tuple[str, ...] = ()  # where they do not follow from the name
     choices: tuple[str, ...] = ()
     least: int = 1  # of a count
+    most: int = 10**9
 
 
 def _field(default: T, role: Role, panel: str = "", metavar: str = "", help: str = "", **more: Any) -> T:
@@ -60,13 +66,18 @@ class Load:
     speed: float | None = _field(None, Role.LOAD, _LOAD, "X", "Play arrivals X times as fast.")
     max_in_flight: int | None = _field(None, Role.LOAD, _LOAD, "N", "Hold requests back while N are in flight.")
     concurrency: int | None = _field(None, Role.LOAD, _LOAD, "N", "A closed loop of N users; arrivals are ignored.")
-    duration_s: float | None = _field(None, Role.LOAD, _LOAD, "S", "Stop sending after S seconds.")
+    duration_s: float | None = _field(None, Role.LOAD, _LOAD, "S", "Stop sending after this long: 90, 30s, 5min.")
+    loop: bool = _field(False, Role.LOAD, _LOAD, "", "Go round the trace until --duration is over.")
 
     def __post_init__(self) -> None:
         _check_values(self)
         rate, speed, cap = map(setting, ("rate", "speed", "max_in_flight"))
         if self.rate is not None and self.speed is not None:
             raise InputError(f"{rate} and {speed} both rescale the arrivals. Give one of them.")
+        if self.loop and self.duration_s in (None, float("inf")):
+            raise InputError(
+                f"{setting('loop')} would never end. Give it a time, such as {setting('duration_s', 600)}."
+            )
         if self.concurrency and (self.rate or self.speed or self.max_in_flight):
             raise InputError(
                 f"{setting('concurrency')} is a closed loop, which ignores arrivals, so {rate}, {speed} and {cap} "
@@ -80,11 +91,11 @@ class Load:
 
 @dataclass(frozen=True)
 class Settings:
-    url: str | None = _field(None, Role.SERVER)
+    url: str | Sequence[str] | None = _field(None, Role.SERVER)  # several are the replicas of a fleet
     load: Load = field(default_factory=lambda: Load())
     model: str | None = _field(None, Role.SERVER, _REQUESTS, "NAME", "Default: the server's only model.")
     endpoint: str | None = _field(
-        None, Role.WORK, _REQUESTS, "API", "chat or completions. Default: each row's.", choices=tuple(APIS)
+        None, Role.WORK, _REQUESTS, "API", f"{', '.join(APIS)}. Default: each row's.", choices=tuple(APIS)
     )
     force_length: bool = _field(
         True,
@@ -94,14 +105,28 @@ class Settings:
         "Make replies as long as the trace says.",
         flags=("--force-length/--no-force-length",),
     )
+    stream: bool = _field(True, Role.WORK, _REQUESTS, "", "Ask for whole replies: E2E, but no TTFT or TPOT.")
     extra_body: Mapping[str, Any] = _field({}, Role.WORK, _REQUESTS, "JSON", "More body fields; null removes one.")
     headers: Mapping[str, str] = _field({}, Role.SECRET, _REQUESTS, "'NAME: VALUE'", "One more header; repeatable.")
+    session_header: str | None = _field(
+        None, Role.WORK, _REQUESTS, "NAME", "A header with one value for each conversation, for a router."
+    )
+    mark_cache: bool = _field(False, Role.WORK, _REQUESTS, "", "On the Messages API, mark each prompt for caching.")
     salt: str | None = _field(None, Role.WORK, _REQUESTS, "TEXT", "Put TEXT before each conversation.")
     fresh_cache: bool = _field(False, Role.WORK)
-    warmup: int = _field(0, Role.CLIENT, _REQUESTS, "N", "First send N other prompts, outside all figures.", least=0)
+    warmup: int = _field(
+        0, Role.CLIENT, _REQUESTS, "N", "First send N other prompts, outside all figures.", least=0, most=10**6
+    )
     save_text: bool = _field(False, Role.CLIENT, _REQUESTS, "", "Store the generated text.")
     engine: str | None = _field(None, Role.SETUP, _SERVER, "NAME", f"{', '.join(ENGINES)}. Default: detected.")
-    wait_s: float = _field(0, Role.SETUP, _SERVER, "S", "Wait up to S seconds for it to start.", least=0)
+    api_key_env: str | None = _field(
+        None,
+        Role.SETUP,
+        _SERVER,
+        "NAME",
+        "The variable with its key. Default: OPENAI_API_KEY, or ANTHROPIC_API_KEY for messages.",
+    )
+    wait_s: float = _field(0, Role.SETUP, _SERVER, "S", "Wait this long for it to start.", least=0)
     timeout_s: float = _field(
         DEFAULT_TIMEOUT_S, Role.CLIENT, _SERVER, "S", "The longest wait for a request's next token."
     )
@@ -109,7 +134,9 @@ class Settings:
     server_metrics: bool = _field(False, Role.SETUP, _SERVER, "", "Store its Prometheus gauges.")
     ca_cert: str | None = _field(None, Role.SETUP, _SERVER, "FILE", "Trust this certificate authority (PEM).")
     insecure: bool = _field(False, Role.SETUP, _SERVER, "", "Do not verify its certificate.")
-    workers: int | None = _field(None, Role.SETUP, _CLIENT, "N", "Processes that send. Default: as the load needs.")
+    workers: int | None = _field(
+        None, Role.SETUP, _CLIENT, "N", "Processes that send. Default: as the load needs.", most=_MOST_WORKERS
+    )
     ray: str | None = _field(None, Role.SETUP, _CLIENT, "ADDRESS", "Run them on a Ray cluster; `local` starts one.")
     transport: str = _field(
         "auto",
@@ -119,24 +146,28 @@ class Settings:
         "auto, kernel (Linux; exact) or aiohttp.",
         choices=("auto", "kernel", "aiohttp"),
     )
+    round_salt: str | None = None  # a study's own means to a fresh cache, which goes before `salt`
 
     def __post_init__(self) -> None:
-        body = setting("extra_body")
-        if not isinstance(self.extra_body, Mapping):
-            raise InputError(f"{body} must be a dict of body fields, such as {{'top_p': 0.9}}.")
+        _check_values(self)
+        _check_body(self.extra_body, self.stream)
         if not isinstance(self.headers, Mapping) or not all(isinstance(x, str) for x in chain(*self.headers.items())):
             raise InputError(f"{setting('headers')} must be a dict of strings, such as {{'X-Team': 'search'}}.")
-        _check_values(self)
+        if not isinstance(self.url or "", Sequence) or not all(isinstance(url, str) for url in self.urls):
+            raise InputError(f"{setting('url')} must be a string, or a list of them for a fleet.")
+        if len(self.urls) > _MOST_URLS:
+            raise InputError(f"{setting('url')} names {len(self.urls):,} servers. The most is {_MOST_URLS:,}.")
         if self.engine is not None and not engine_named(self.engine):
             raise InputError(f"{setting('engine')} is {self.engine!r}. Choose one of {', '.join(ENGINES)}.")
-        try:
-            json.dumps([dict(self.extra_body), self.model, self.salt], allow_nan=False, ensure_ascii=False).encode()
-        except (TypeError, ValueError) as error:
-            sent = f"{body}, {setting('model')} or {setting('salt')}"
-            raise InputError(f"{sent} cannot be sent as JSON ({error}). Mend it.") from None
-        for name in _FROM_THE_TRACE:
-            if name in self.extra_body and self.extra_body[name] is not True:
-                raise InputError(f"{body} cannot set `{name}`: replay streams the trace's prompts. Leave it out.")
+        if (self.workers or 0) > _MOST_LOCAL_WORKERS and not self.ray:
+            raise InputError(
+                f"{setting('workers')} is {self.workers}, but the most on this machine is {_MOST_LOCAL_WORKERS}. "
+                f"One for each core is enough; {setting('ray')} uses more machines."
+            )
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if self.url and isinstance(self.url, str) else list(self.url or ())
 
 
 ABOUT: dict[str, About] = {
@@ -157,14 +188,55 @@ def settings_of(given: Mapping[str, Any]) -> Settings:
 
 def _check_values(settings: Load | Settings) -> None:
     for each in fields(settings):
-        value, about = getattr(settings, each.name), ABOUT.get(each.name)
+        value, about, name = getattr(settings, each.name), ABOUT.get(each.name), setting(each.name)
         if value is None or about is None:
             continue
-        wrong = f"{setting(each.name)} is {value!r}."
+        if isinstance(value, int) and abs(value) > sys.maxsize:  # it may be too long even to print
+            raise InputError(f"{name} is far out of range. The most is {about.most:,}.")
+        if each.type == str | None and not isinstance(value, str | os.PathLike):
+            raise InputError(f"{name} is {value!r}. It must be a string.")
+        if each.type == str | None and each.name != "ca_cert" and not _is_json(value):
+            raise InputError(f"{name} is not UTF-8, so it cannot be sent as JSON. Mend it.")
         if about.choices and value not in about.choices:
-            raise InputError(f"{wrong} Choose one of {', '.join(about.choices)}.")
-        if each.type in (int, int | None) and not (isinstance(value, int) and value >= about.least):
-            raise InputError(f"{wrong} It must be a whole number, {about.least} or more.")
+            raise InputError(f"{name} is {value!r}. Choose one of {', '.join(about.choices)}.")
+        if each.type in (int, int | None) and not (isinstance(value, int) and about.least <= value <= about.most):
+            raise InputError(f"{name} is {value!r}. It must be a whole number from {about.least} to {about.most:,}.")
         in_range = isinstance(value, int | float) and (value > 0 or value == about.least)
         if each.type in (float, float | None) and not in_range:
-            raise InputError(f"{wrong} It must be a number above 0.")
+            raise InputError(f"{name} is {value!r}. It must be a number above 0.")
+
+
+def _check_body(body: Mapping[str, Any], stream: bool) -> None:
+    name = setting("extra_body")
+    if not isinstance(body, Mapping):
+        raise InputError(f"{name} must be a dict of body fields, such as {{'top_p': 0.9}}.")
+    if not _is_json(dict(body)):
+        raise InputError(
+            f"{name} cannot be sent as JSON. It may hold UTF-8 text, finite numbers of up to 64 bits, booleans and "
+            f"null, in at most {_DEEPEST_BODY} levels of lists and objects."
+        )
+    if prompt := next(filter(body.__contains__, _FROM_THE_TRACE), None):
+        raise InputError(f"{name} cannot set `{prompt}`: the prompts come from the trace. Leave it out.")
+    if body.get("stream", stream) is not stream:
+        raise InputError(
+            f"{name} cannot set `stream`. Leave it out; {setting('stream', False)} asks for whole replies."
+        )
+    if body.get("n") not in (None, 1):
+        raise InputError(
+            f"{name} cannot set `n` to anything but 1: the tokens of several replies would be timed as one reply's. "
+            "Leave it out, and send more requests instead."
+        )
+
+
+def _is_json(value: Any, levels: int = _DEEPEST_BODY) -> bool:
+    """Whether a server, a worker and a result can all be given it."""
+    if isinstance(value, dict):
+        value = [*value.values(), *map(str, value)]
+    if isinstance(value, list | tuple):
+        return levels > 0 and all(_is_json(item, levels - 1) for item in value)
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    try:
+        return bool(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError):
+        return False

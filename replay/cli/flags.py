@@ -24,7 +24,10 @@ Json = Annotated[bool, option(OUTPUT, "", "Print one JSON document.", "--json")]
 Html = Annotated[Path | None, option(OUTPUT, "FILE", "Also write a page of charts that works offline.")]
 Force = Annotated[bool, option(OUTPUT, "", "Replace output files that exist.", "--force")]
 Trace = Annotated[Path, typer.Argument(help="A trace, or an earlier result.", metavar="TRACE")]
-Url = Annotated[str | None, option(MAIN, "URL", "The server. Default: OPENAI_BASE_URL.", "--url", "--base-url")]
+Url = Annotated[
+    list[str] | None,
+    option(MAIN, "URL", "The server; repeat for a fleet. Default: OPENAI_BASE_URL.", "--url", "--base-url"),
+]
 MaxErrorRate = Annotated[str, option(MAIN, "SHARE", "Exit 1 if more requests fail.", show_default=True)]
 Slo = Annotated[str | None, option(MAIN, "SLO", "Count goodput against limits: ttft=500ms,tpot=50ms,e2e=10s.", "--slo")]
 MaxRegression = Annotated[
@@ -61,3 +64,11 @@ def share(flag: str, text: str) -> float:
         return units.share(text)
     except ValueError as error:
         raise InputError(f"{flag} is {text!r}. {error}.") from None
+
+
+def duration(flag: str, text: str) -> float:
+    """In seconds."""
+    try:
+        return units.seconds(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from None

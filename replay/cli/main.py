@@ -3,17 +3,40 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from replay.cli import compile, demo, diff, report, run, sim, study
-from replay.cli.console import say
+from replay.cli.console import say, sturdy_streams
 from replay.errors import ReplayError
 from replay.version import __version__
 
+_JOBS = {
+    "Try it": ("demo", "sim"),
+    "Make a trace": ("synth", "convert", "compile", "record", "inspect"),
+    "Run it": ("run", "ab", "sweep", "recover"),
+    "Read the results": ("report", "explain", "diff", "compare"),
+}
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Lays out the help first: commands by job, and no `<bool>` after the flags that Typer adds."""
+        jobs = {name: job for job, names in _JOBS.items() for name in names if name in self.commands}
+        self.commands = {name: self.commands[name] for name in (*jobs, *self.commands)}
+        for command in (self, *self.commands.values()):
+            vars(command)["rich_help_panel"] = jobs.get(command.name or "")
+            for parameter in command.get_params(ctx):
+                if getattr(parameter, "is_flag", False):
+                    parameter.metavar = ""
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     name="replay",
+    cls=_Commands,
     help="Compile an LLM workload into one exact trace, replay it on any OpenAI-compatible server, diff the results.",
     epilog="Try it offline: replay demo",
     no_args_is_help=True,
@@ -45,7 +68,8 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C, so that half-written files are removed
     try:
-        app(prog_name="replay")
+        with sturdy_streams():
+            app(prog_name="replay")
     except ReplayError as error:
         say(f"error: {error.message}")
         sys.exit(error.exit_code)

@@ -4,9 +4,10 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any
 
-from replay.cli.flags import option
+from replay.cli.flags import duration, option
 from replay.errors import InputError, as_flag
 from replay.settings import ABOUT, Load, Settings
 
@@ -34,7 +35,8 @@ def _header(text: str) -> tuple[str, str]:
 _READERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # of flags that are not typed as their fields are
     "extra_body": (str | None, _json_object),
     "headers": (list[str] | None, lambda texts: dict(map(_header, texts))),
-    "check": (bool | None, lambda skipped: not skipped),
+    **dict.fromkeys(["check", "stream"], (bool | None, lambda negated: not negated)),
+    **{name: (str | None, partial(duration, as_flag(name))) for name in ABOUT if name.endswith("_s")},
 }
 
 
@@ -48,7 +50,7 @@ def _flags_of(kind: type[Load | Settings]) -> Callable[..., Any]:
         if (about := ABOUT.get(each.name)) and about.panel:
             default = getattr(kind(), each.name)
             flags = about.flags or [as_flag(each.name, False if default is True else None)]
-            shown = isinstance(default, float)
+            shown = isinstance(default, float) and f"{default:g}"
             typed, default = (_READERS[each.name][0], None) if each.name in _READERS else (each.type, default)
             flag = Annotated[typed, option(about.panel, about.metavar, about.help, *flags, show_default=shown)]  # type: ignore[valid-type]
             parameters.append(

@@ -1,44 +1,60 @@
 """How servers differ in what they must be sent. docs/engines.md says how each row is known."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
+
+_CHAT = ("chat", "completions")
+_GENERATING = (*_CHAT, "responses", "messages")
+_BOTH: tuple[str, ...] = ("ignore_eos", "min_tokens")
 
 
 @dataclass(frozen=True)
 class Engine:
     name: str
-    owners: tuple[str, ...] = ()  # its `owned_by` in GET /v1/models
-    force: tuple[str, ...] = ()  # the fields that make a reply as long as asked
-    fresh_cache: Literal["cache_salt", "cache_prompt"] | None = None  # the field that avoids its prefix cache
+    owners: tuple[str, ...] = ()  # the values of `owned_by` in GET /v1/models that no other server uses
+    forced_by: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by API: what makes a reply as long as asked
+    fresh_cache: str | None = None  # the field that avoids its prefix cache,
+    fresh_apis: tuple[str, ...] = _GENERATING  # on these APIs
     chat_limit: str = "max_tokens"
     takes_temperature: bool = True
     any_model: bool = False  # it answers to names that it does not list
     base_model: str | None = None  # the name to send for the model that it lists
+    joins_adapters: bool = False  # an adapter is `base:adapter`; its bare name gets the base model
+
+    def forcing(self, api: str) -> tuple[str, ...]:
+        return self.forced_by.get(api, ())
+
+    @property
+    def force(self) -> tuple[str, ...]:
+        return self.forcing("chat")
 
 
-_BOTH = ("ignore_eos", "min_tokens")
+_ON_CHAT = dict.fromkeys(_CHAT, _BOTH)
+_ON_ALL = {**_ON_CHAT, "responses": ("ignore_eos",), "messages": ("min_tokens",)}
+_LLAMACPP = (*_CHAT, "responses")  # its Messages route passes on only a fixed list of fields
 
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("vllm", ("vllm",), _BOTH, "cache_salt"),
-        Engine("sglang", ("sglang",), _BOTH, "cache_salt"),
-        Engine("llamacpp", ("llamacpp",), ("ignore_eos",), "cache_prompt"),
+        Engine("vllm", ("vllm", "vllm-frontend-rs"), _ON_ALL, "cache_salt"),
+        Engine("sglang", ("sglang",), _ON_CHAT, "cache_salt", joins_adapters=True),
+        Engine("llamacpp", ("llamacpp",), dict.fromkeys(_LLAMACPP, ("ignore_eos",)), "cache_prompt", _LLAMACPP),
         Engine("ollama", ("library", "ollama")),
-        Engine("trtllm", ("tensorrt_llm",), _BOTH),
+        Engine("trtllm", ("tensorrt_llm",), _ON_CHAT, "cache_salt", ("chat",)),
+        Engine("dynamo", (), _ON_CHAT),
         Engine("tgi", ("tgi", "text-generation-inference"), any_model=True, base_model="tgi"),
-        Engine("transformers", ("local",)),
-        Engine(
-            "openai",
-            ("openai", "system", "openai-internal"),
-            chat_limit="max_completion_tokens",
-            takes_temperature=False,
-        ),
-        Engine("sim", ("replay-sim",), _BOTH, "cache_salt"),
-        Engine("generic", (), _BOTH),
+        Engine("transformers"),
+        Engine("openai", chat_limit="max_completion_tokens", takes_temperature=False),
+        Engine("anthropic", takes_temperature=False, any_model=True),  # it does not list its aliases
+        Engine("sim", ("replay-sim",), _ON_ALL, "cache_salt"),
+        Engine("generic", (), {**_ON_CHAT, "responses": ("ignore_eos",)}),
     )
 }
+
+_HOSTS = {"openai": (".openai.com", ".openai.azure.com"), "anthropic": (".anthropic.com",)}
+_OPENAI_MODEL = re.compile(r"(ft:|openai/)?(gpt-\d|chatgpt-|o\d(-|$)|text-embedding-(3|ada))")
 
 
 def engine_named(name: str) -> Engine | None:
@@ -47,19 +63,29 @@ def engine_named(name: str) -> Engine | None:
     return ENGINES.get({"tensorrtllm": "trtllm"}.get(plain, plain))
 
 
-def engine_of(model: Mapping[str, Any]) -> Engine:
-    """The engine that listed this entry in GET /v1/models."""
+def engine_of(host: str, model: Mapping[str, Any]) -> Engine | None:
+    """The engine that names itself, by its host or in this entry of its GET /v1/models."""
     owner = str(model.get("owned_by", "")).lower()
-    for engine in ENGINES.values():
-        if owner in engine.owners:
-            return engine
-    if "/" in owner and model["owned_by"] == model["id"]:  # TGI gives the model's own name as its owner
-        return ENGINES["tgi"]
-    return ENGINES["generic"]
+    named = (each for each in ENGINES.values() if host.endswith(_HOSTS.get(each.name, ())) or owner in each.owners)
+    return next(named, None)
+
+
+def likely_engine(model: Mapping[str, Any]) -> Engine:
+    """For an `owned_by` that several servers use, which decides only together with a second sign."""
+    owner, name = str(model.get("owned_by", "")), str(model.get("id", ""))
+    signs = {
+        "openai": owner in ("openai", "system", "openai-internal") and _OPENAI_MODEL.match(name),
+        "anthropic": model.get("type") == "model" and name.startswith("claude-"),
+        "transformers": owner == "local" and "status" in model,
+        "dynamo": owner == "nvidia" and "context_window" in model,
+        "tgi": "/" in owner and owner == name,
+        "ollama": re.fullmatch(rf"(.+/)?{re.escape(owner)}/[^/]+:[^/]+", name),  # USER/MODEL:TAG
+    }
+    return ENGINES[next((engine for engine, seen in signs.items() if seen), "generic")]
 
 
 def context_of(model: Mapping[str, Any]) -> int | None:
     """The most tokens that one request may hold, where the entry says."""
     meta = model.get("meta")
-    tokens = model.get("max_model_len") or (meta.get("n_ctx") if isinstance(meta, dict) else None)
+    tokens = model.get("max_model_len") or model.get("context_window") or (isinstance(meta, dict) and meta.get("n_ctx"))
     return tokens if isinstance(tokens, int) and tokens > 0 else None

@@ -10,10 +10,12 @@ from urllib.parse import quote, unquote, urlsplit
 from replay.errors import InputError, setting
 from replay.secrets import HIDDEN, is_secret, spellings_of
 from replay.version import __version__
+from replay.wire.apis import APIS
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-request-id"}
+_API_ROOT = re.compile(r"/v\d+((alpha|beta)\d*)?(/|$)|/openai/deployments/[^/]+$")
 _URL_CHARACTERS = "/%:@!$&'()*+,;=?"
 
 
@@ -22,7 +24,7 @@ class Target:
     tls: bool
     host: str
     port: int
-    prefix: str  # the path up to and with /v1
+    prefix: str  # the path before an endpoint's, such as /v1
     query: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
@@ -96,11 +98,11 @@ class Target:
 
 
 def _prefix(path: str) -> str:
+    """/v1 is added unless the path says where the API is: by a whole endpoint, a version, or an Azure deployment."""
     path = quote(path.rstrip("/"), _URL_CHARACTERS)
-    base = re.sub(r"(/chat)?/completions$", "", path)
-    if base != path:  # a whole endpoint says where the API is, even if that is not /v1
-        return base
-    return path.removesuffix("/v1") + "/v1"
+    if endpoint := max((api.path for api in APIS.values() if path.endswith(api.path)), key=len, default=""):
+        return path.removesuffix(endpoint)
+    return path if _API_ROOT.search(path) else path + "/v1"
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:
@@ -108,5 +110,5 @@ def _check_headers(headers: Mapping[str, str]) -> None:
         if not _HEADER_NAME.fullmatch(name):
             raise InputError("A header's name has a space or another odd character. Write it like 'X-Team'.")
         if not _HEADER_VALUE.fullmatch(value):
-            source = f" (from OPENAI_API_KEY or {setting('headers')})" if name == "Authorization" else ""
+            source = f" (from the key's variable or {setting('headers')})" if is_secret(name) else ""
             raise InputError(f"The header {name}{source} holds a line break or a non-ASCII character. Remove it.")

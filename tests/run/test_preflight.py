@@ -168,11 +168,11 @@ ALWAYS = {"model", "messages", "stream", "stream_options"}
         ({"owned_by": "vllm"}, "vllm", "max_tokens temperature ignore_eos min_tokens cache_salt"),
         ({"owned_by": "sglang"}, "sglang", "max_tokens temperature ignore_eos min_tokens cache_salt"),
         ({"owned_by": "llamacpp"}, "llamacpp", "max_tokens temperature ignore_eos cache_prompt"),
-        ({"owned_by": "tensorrt_llm"}, "trtllm", "max_tokens temperature ignore_eos min_tokens"),
+        ({"owned_by": "tensorrt_llm"}, "trtllm", "max_tokens temperature ignore_eos min_tokens cache_salt"),
         ({"owned_by": "library"}, "ollama", "max_tokens temperature"),
-        ({"owned_by": "local"}, "transformers", "max_tokens temperature"),
+        ({"owned_by": "local", "status": {"value": "loaded"}}, "transformers", "max_tokens temperature"),
         ({"owned_by": "org/m"}, "tgi", "max_tokens temperature"),
-        ({"owned_by": "system"}, "openai", "max_completion_tokens"),
+        ({"owned_by": "system", "id": "gpt-5"}, "openai", "max_completion_tokens"),
         ({}, "generic", "max_tokens temperature ignore_eos min_tokens"),
     ],
 )
@@ -183,7 +183,7 @@ def test_each_engine_gets_its_own_fields_and_the_user_hears_what_it_cannot_do(
     run(trace_of(1), server, fresh_cache=True)
     body = server.requests[0].body
     assert set(body) == ALWAYS | set(fields.split())
-    assert body["model"] == ("tgi" if engine == "tgi" else "org/m")
+    assert body["model"] == ("tgi" if engine == "tgi" else model.get("id", "org/m"))
     assert metadata_of(run.path)["server"]["engine"] == engine
     assert ("cannot be forced" in caplog.text) == ("ignore_eos" not in fields)
     assert ("no means" in caplog.text) == ("cache_" not in fields)

@@ -16,7 +16,7 @@ from replay.run.shard.refusals import advice_for
 from replay.settings import Settings
 from replay.trace.read import TraceFile
 from replay.wire import message_in
-from replay.wire.engines import ENGINES, Engine, context_of, engine_named, engine_of
+from replay.wire.engines import Engine, context_of, engine_named, engine_of, likely_engine
 
 _ANSWER_S = 10
 _STARTING = (502, 503, 504)
@@ -47,7 +47,7 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
     wanted = sorted({name or model for name in survey.models} - {None}, key=str)
     entries = {name: _entry_for(str(name), listing) for name in wanted}
     entry = next(filter(None, [*entries.values(), *listing.values()]), {})
-    engine = engine_named(settings.engine or "") or (engine_of(entry) if entry else ENGINES["generic"])
+    engine = engine_named(settings.engine or "") or engine_of(route.target.host, entry) or likely_engine(entry)
     unlisted = [name for name in wanted if entries[name] is None]
     if listing and settings.check and not engine.any_model and unlisted:
         name = unlisted[0]

@@ -15,7 +15,7 @@ from replay.wire.target import Target
 
 
 def route_of(settings: Settings) -> Route:
-    url = settings.url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    url = next(reversed(settings.urls), None) or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
     if not url:
         raise InputError(
             f"No server is named. Pass {setting('url')}, such as http://localhost:8000, or set OPENAI_BASE_URL."
