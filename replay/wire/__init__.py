@@ -3,9 +3,20 @@
 The face is the names below, and the modules `engines` (how servers differ) and `target` (URL and headers).
 """
 
-from replay.wire.apis import APIS, Api, api_of, build_body, encode_body
+from replay.wire.apis import APIS, Api, api_of, build_body, encode_body, refusal_of
 from replay.wire.failure import StreamError, message_in
 from replay.wire.reply import Reply
 from replay.wire.request import BodyOptions
 
-__all__ = ["APIS", "Api", "BodyOptions", "Reply", "StreamError", "api_of", "build_body", "encode_body", "message_in"]
+__all__ = [
+    "APIS",
+    "Api",
+    "BodyOptions",
+    "Reply",
+    "StreamError",
+    "api_of",
+    "build_body",
+    "encode_body",
+    "message_in",
+    "refusal_of",
+]

@@ -1,7 +1,10 @@
 """How a reply fails, and what the server said about it."""
 
 import json
+import re
 from typing import Any
+
+_BINARY = re.compile(rb"[\x00-\x06]|^\x1f\x8b")
 
 
 class StreamError(Exception):
@@ -14,6 +17,8 @@ class StreamError(Exception):
 
 def message_in(body: bytes) -> str:
     """The message of an error's body, out of whichever JSON shape holds it; else the body itself."""
+    if _BINARY.search(body):
+        return "bytes that are not text, perhaps compressed although `Accept-Encoding: identity` was sent"
     value: Any = body.decode(errors="replace").strip()
     while True:
         if isinstance(value, dict) and (inner := value.get("error") or value.get("message") or value.get("detail")):

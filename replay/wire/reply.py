@@ -1,4 +1,4 @@
-"""What a streamed reply said and when, whatever its API. Times come from the caller."""
+"""What a reply said and when, whatever its API. Times come from the caller."""
 
 import json
 from array import array
@@ -18,6 +18,14 @@ _Event = TypeVar("_Event")
 Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)] | None
 UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 
+# The ways in which a model ends a reply, in chat's words and in those that servers put in their place.
+_ENDINGS = {
+    *("stop", "length", "tool_calls", "function_call", "content_filter"),
+    *("eos", "eos_token", "stop_sequence", "end_turn", "complete", "max_tokens", "model_length", "tool_use"),
+}
+_GIVEN_UP = {"error", "abort"}  # vLLM and SGLang abort a request that they drop
+_STRAY_TOKENS = 3  # an end token, and a character over several tokens at the very start
+
 
 class Usage(msgspec.Struct, gc=False, frozen=True):
     """The server's counts, meaning the same on every API. None where it gave none."""
@@ -25,6 +33,7 @@ class Usage(msgspec.Struct, gc=False, frozen=True):
     input_tokens: int | None = None  # the whole prompt
     output_tokens: int | None = None
     cached_tokens: int | None = None  # a part of the prompt
+    reasoning_tokens: int | None = None  # a part of the output
 
 
 _NO_USAGE = Usage()
@@ -32,29 +41,58 @@ _NO_USAGE = Usage()
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    """How one API's events are read."""
+    """How one API's replies are read.
 
-    take: Callable[["Reply", bytes], str]  # notes on the reply what an event says, and returns its output
-    outputs: Callable[[list[bytes]], list[str]]  # of events that hold nothing else; for any other, "" or UNREADABLE
+    `take` notes on the reply what one event says, and returns its output: "" for what may be a token with no text,
+    None for any other event. `whole` does the same for the body of a reply that is not streamed. `outputs` is the
+    quick way: it notes nothing, so for an event with anything to note it gives "" or raises one of UNREADABLE. The
+    first answer is such an event, unless the reply is `answering` already.
+    """
+
+    take: Callable[["Reply", bytes], str | None]
+    outputs: Callable[[list[bytes], bool], list[str]]
+    whole: Callable[["Reply", bytes], str | None]
 
 
 class Reply:
-    __slots__ = ("_decoder", "_parser", "chunk_ns", "done", "finish_reason", "text", "usage")
+    """A streamed reply. The class holds what is true of one that has not begun, so that making one costs little."""
 
-    def __init__(self, decoder: Decoder | None = None) -> None:
+    streamed = True
+    usage = _NO_USAGE
+    finish_reason: str | None = None  # in chat's words
+    done = False  # it said that nothing more will come
+    answering = False  # it has given output that is not reasoning
+    first_answer_ns = 0
+    kept: Any = None  # the decoder's own, from one event to the next
+    _first_bytes = 0
+    _finish_ns = 0  # of an event that held the finish reason and no text
+    _blank_ns: list[int] | None = None  # of the other events with no text, after the first that had some
+    _parser: EventParser | None = None  # made for the first chunk that is not plain
+
+    def __init__(self, decoder: Decoder | None = None, asked_tokens: int = 0) -> None:
         if decoder is None:
             from replay.wire.apis.chat import DECODER as decoder
         self.chunk_ns = array("q")  # the arrival of each event that held output
         self.text = bytearray()
-        self.finish_reason: str | None = None
-        self.usage = _NO_USAGE
-        self.done = False  # it said that nothing more will come
         self._decoder: Decoder = decoder  # type: ignore[assignment]
-        self._parser: EventParser | None = None  # made for the first chunk that is not plain
+        self._asked_tokens = asked_tokens
 
     @property
     def complete(self) -> bool:
         return self.done or self.finish_reason is not None
+
+    @property
+    def last_ns(self) -> int:
+        """When the last output came; 0 if none did."""
+        return self.chunk_ns[-1] if self.chunk_ns else 0
+
+    @property
+    def first_chunk_tokens(self) -> int | None:
+        """Where events held several tokens, the first one's part of them, going by its part of the text."""
+        tokens = self.usage.output_tokens or 0
+        if not 0 < len(self.chunk_ns) < tokens:
+            return None
+        return max(round(tokens * self._first_bytes / len(self.text)), 1)
 
     def feed(self, chunk: bytes, at_ns: int) -> bool:
         """Takes bytes of the body. True if other bytes followed output in them: it may then be older than `at_ns`."""
@@ -72,6 +110,11 @@ class Reply:
                 had_output = True
                 self.chunk_ns.append(at_ns)
                 self.text += output.encode("utf-8", "surrogatepass")
+                if not self.first_answer_ns:
+                    self._first_bytes = self._first_bytes or len(self.text)
+                    self.first_answer_ns = at_ns if self.answering else 0
+            elif output is not None and self.chunk_ns:
+                had_output |= self._note_blank(at_ns)
         return followed or (had_output and parser is not None and not parser.at_rest)
 
     def feed_plain(self, chunks: list[bytes], at_ns: list[int]) -> list[int] | None:
@@ -79,12 +122,12 @@ class Reply:
 
         Gives the indexes of the chunks for which `feed` would return True; or None, having done nothing.
         """
-        at_rest = self._parser is None or self._parser.at_rest
-        whole = at_rest and all(map(bytes.endswith, chunks, repeat(b"\n\n")))
+        under_way = self.chunk_ns and (self._parser is None or self._parser.at_rest)
+        whole = under_way and all(map(bytes.endswith, chunks, repeat(b"\n\n")))
         if not (whole and (events := plain_events(b"".join(chunks)))):
             return None
         try:
-            outputs = self._decoder.outputs(events)
+            outputs = self._decoder.outputs(events, self.answering)
         except UNREADABLE:
             return None
         if not all(outputs):
@@ -97,16 +140,20 @@ class Reply:
         self.chunk_ns.extend(chain.from_iterable(map(repeat, at_ns, counts)))
         return [index for index, count in enumerate(counts) if count > 1]
 
-    def close(self, at_ns: int) -> None:
-        """The body has ended. Raises StreamError unless the reply was complete."""
+    def close(self, at_ns: int, cut: bool = False) -> None:
+        """The body has ended, or its connection was `cut`. Raises StreamError unless the reply was a success."""
         try:
             if self._parser:
                 self.feed(b"\n\n", at_ns)  # some servers leave out the last blank line
         except _NotAnEvent:
             if not self.complete:
                 raise
-        if self.complete:
+        if self._blank_ns:
+            self._stamp_blanks(self._blank_ns)
+        if self.finish_reason in _ENDINGS:
             return
+        if self.complete:
+            return self._check_ending()
         if self._parser and self._parser.stray:
             raise StreamError("the reply is not an event stream", self._parser.stray)
         raise StreamError(f"the stream ended after {len(self.chunk_ns)} events of output, with no finish reason")
@@ -121,17 +168,46 @@ class Reply:
     def token_counts(self) -> tuple[int | None, int | None, int | None]:
         return self.usage.input_tokens, self.usage.output_tokens, self.usage.cached_tokens
 
+    def _note_blank(self, at_ns: int) -> bool:
+        """True if the event may yet prove to be a token in mid-reply."""
+        if self.finish_reason:
+            self._finish_ns = self._finish_ns or at_ns
+            return False
+        self._blank_ns = self._blank_ns or []
+        self._blank_ns.append(at_ns)
+        return True
+
+    def _stamp_blanks(self, blank_ns: list[int]) -> None:
+        """An event with no text is a token (a special one, or part of a character) or a sign of life. The server's
+        count tells which: they were tokens if they are just what it misses."""
+        missing = (self.usage.output_tokens or 0) - len(self.chunk_ns) - len(blank_ns)
+        if 0 <= missing <= _STRAY_TOKENS:
+            last_ns = [self._finish_ns] if missing and self._finish_ns else []
+            self.chunk_ns = array("q", sorted([*self.chunk_ns, *blank_ns, *last_ns]))
+
+    def _check_ending(self) -> None:
+        """A reason that we do not know is believed only if the reply is as long as asked."""
+        if self.finish_reason is None or self.finish_reason.lower() in _ENDINGS:
+            return
+        tokens = self.usage.output_tokens or len(self.chunk_ns)
+        if self.finish_reason in _GIVEN_UP or tokens < self._asked_tokens:
+            raise StreamError(f"the finish reason is {self.finish_reason!r}")
+
 
 class _NotAnEvent(StreamError):
     pass
 
 
-def decode_leniently(data: bytes, kind: type[_Event]) -> _Event:
-    """For what msgspec refuses but servers send: broken UTF-8, half a surrogate pair, -Infinity, a count of -1."""
+def decode(data: bytes, kind: type[_Event]) -> _Event:
+    """Also takes what msgspec refuses but servers send: broken UTF-8, half a surrogate pair, a count of -1."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except UNREADABLE:
+        pass
     try:
         return msgspec.convert(json.loads(data.decode(errors="replace"), object_hook=_without_false_counts), kind)
     except UNREADABLE:
-        raise _NotAnEvent("an event is not a chunk of a completion", data) from None
+        raise _NotAnEvent("the server sent something other than this API's JSON", data) from None
 
 
 def _without_false_counts(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a body is made of: its row and the run's options, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -37,6 +37,16 @@ class BodyOptions:
     force_length: bool = True
     salt: str | None = None
     fields: Json = field(default_factory=dict)  # laid over all else; None removes a field
+    stream: bool = True
+    mark_cache: bool = False  # where an API caches only what is marked
+
+
+class Untranslatable(Exception):
+    """The request has something that its API has no place for. The message is that thing: "an image"."""
+
+    def __init__(self, what: str, field: str | None = None) -> None:
+        super().__init__(what)
+        self.field = field  # the body's field, if leaving that out is a cure
 
 
 def messages_of(request: Request, options: BodyOptions) -> list[Json]:
@@ -47,18 +57,60 @@ def messages_of(request: Request, options: BodyOptions) -> list[Json]:
         if message.content is not None:
             fields["content"] = message.content
         messages.append(fields | msgspec.json.decode(message.extra) if message.extra else fields)
-    if options.salt:
-        messages[0]["content"] = _salted(messages[0].get("content"), options.salt)
+    if options.salt and messages:
+        messages[0]["content"] = salted(messages[0].get("content"), options.salt)
     return messages
 
 
-def _salted(content: Any, salt: str) -> Any:
+def fields_of(request: Request, options: BodyOptions) -> Json:
+    """The row's further fields in chat's form. Templates may put tools first, so the salt leads those too."""
+    fields: Json = msgspec.json.decode(request.extra) if request.extra else {}
+    match options.salt, fields.get("tools"):
+        case str(salt), [{"function": dict(first)}, *_] if salt:
+            first["description"] = salted(first.get("description"), salt)
+    return fields
+
+
+def fields_to_translate(request: Request, options: BodyOptions, lacking: Iterable[str]) -> Json:
+    """Those of the row's fields that the run leaves standing. Refuses one that the API is `lacking`."""
+    fields = fields_of(request, options).items()
+    standing = {name: value for name, value in fields if value is not None and name not in options.fields}
+    for name in lacking:
+        if standing.pop(name, None):
+            raise Untranslatable(f"the field `{name}`", name)
+    return standing
+
+
+def generating(request: Request, options: BodyOptions, api: str, prompt_field: str, prompt: Any, limit: str) -> Json:
+    """What every API that generates is asked: for this many tokens, and the same ones each time."""
+    body = {"model": request.model or options.model, prompt_field: prompt, limit: request.output_tokens}
+    if options.force_length:
+        for name in options.engine.forcing(api):
+            body[name] = request.output_tokens if name == "min_tokens" else True
+    if options.engine.takes_temperature:
+        body["temperature"] = 0
+    return body
+
+
+def salted(content: Any, salt: str) -> Any:
     if isinstance(content, list):
         return [{"type": "text", "text": salt}, *content]
     return f"{salt} {content}" if content else salt
 
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        return "\n\n".join(part["text"] for part in content if isinstance(part, dict) and "text" in part)
-    return str(content)
+def text_of(message: Json) -> str:
+    """For where only text can go."""
+    content = message.get("content")
+    if message.get("tool_calls"):
+        raise Untranslatable("a tool call")
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    for part in content:
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise unknown("a part", part)
+    return "\n\n".join(part["text"] for part in content)
+
+
+def unknown(noun: str, value: Any) -> Untranslatable:
+    kind = value.get("type") if isinstance(value, dict) else None
+    return Untranslatable(f"{noun} of type `{kind}`" if kind else f"{noun} that is not in chat's form")

@@ -1,20 +1,25 @@
 """Server-sent events: bytes in, the data of whole events out, however the bytes were split."""
 
 import json
+import re
 
 from replay.wire.failure import StreamError as StreamError
 
 MAX_EVENT_BYTES = 16 << 20
 _KEPT_STRAY_BYTES = 8192
 _BOM = b"\xef\xbb\xbf"
+_NAMED_EVENT = re.compile(rb"^event: (?!\s*error).*\ndata: (.*)\n\n", re.MULTILINE)
 
 
 def plain_events(chunk: bytes) -> list[bytes] | None:
-    """Its events, if it is whole events of one `data: ` line each, as nearly all chunks are."""
-    if chunk[:6] != b"data: " or chunk[-2:] != b"\n\n" or 13 in chunk:  # a carriage return
+    """Its events, if it is whole events of one `data: ` line each, all named or none, as nearly all chunks are."""
+    if chunk[-2:] != b"\n\n" or 13 in chunk:  # a carriage return
         return None
-    events = chunk[6:-2].split(b"\n\ndata: ")
-    return None if 10 in b"".join(events) else events
+    if chunk[:6] == b"data: ":
+        events = chunk[6:-2].split(b"\n\ndata: ")
+        return None if 10 in b"".join(events) else events
+    between_and_within = _NAMED_EVENT.split(chunk)
+    return None if any(between_and_within[::2]) else between_and_within[1::2]
 
 
 class EventParser:
@@ -55,7 +60,7 @@ class EventParser:
 
     def _take_line(self, line: bytes, events: list[bytes]) -> None:
         if not line:
-            if self._data:
+            if self._data or self._is_error:
                 data = bytes(self._data[:-1])
                 events.append(_as_error(data) if self._is_error else data)
                 self._data.clear()

@@ -1,3 +1,4 @@
+import gzip
 import json
 import random
 
@@ -8,10 +9,11 @@ from replay.wire import APIS, Reply, StreamError, message_in
 from tests.mock import DONE, delta, event, usage
 
 CHAT = APIS["chat"].decoder
+CALL = {"function": {"arguments": "{"}}
 
 
-def read(*chunks):
-    reply = Reply(CHAT)
+def read(*chunks, asked=0):
+    reply = Reply(CHAT, asked)
     for at_ns, chunk in enumerate(chunks):
         reply.feed(chunk, at_ns)
     reply.close(len(chunks))
@@ -79,6 +81,7 @@ def test_it_says_when_output_may_be_older_than_its_stamp():
         {"error": "boom", "error_type": "generation"},
         {"object": "error", "message": "boom"},
         {"detail": "boom"},
+        {"choices": [], "x_groq": {"error": "boom"}},
         {"error": "Bad Request", "message": "boom"},
         {"error": {"message": json.dumps({"error": {"message": "boom"}})}},
     ],
@@ -92,7 +95,8 @@ def test_an_error_event_of_any_shape_fails_the_reply_with_its_message(failure):
 @pytest.mark.parametrize("seed", range(100))
 def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general_one_does(seed):
     rng = random.Random(seed)
-    plain = [delta(content="é"), delta(reasoning="r"), event({"choices": [{"text": "t"}]})]
+    plain = [delta(content="é"), delta(reasoning="r"), delta(content="", reasoning="r"), delta(tool_calls=[CALL])]
+    plain += [event({"choices": [{"text": "t"}]})]
     others = [delta(content=""), delta("stop", content="a"), counted("a", 1), DONE, b": ping\n\n", b"\n", b"id: 1\n"]
     quick, general = Reply(CHAT), Reply(CHAT)
     for _ in range(10):
@@ -104,12 +108,58 @@ def test_the_quick_way_for_plain_tokens_changes_nothing_or_does_what_the_general
         if merged is None:
             merged = [index for index, each in enumerate(map(quick.feed, chunks, times)) if each]
         assert merged == followed
-    for name in ("chunk_ns", "text", "usage", "finish_reason", "done"):
+    for name in ("chunk_ns", "first_answer_ns", "text", "usage", "finish_reason", "done"):
         assert getattr(quick, name) == getattr(general, name)
-    assert Reply(CHAT).feed_plain(plain, [1, 2, 3]) == []
 
 
 @pytest.mark.parametrize("reason", ["error", "abort"])
 def test_a_reply_that_the_server_gave_up_is_no_success(reason):
     with pytest.raises(StreamError, match=reason):
         read(delta(content="a"), delta(reason), DONE)
+
+
+@pytest.mark.parametrize("reason", ["insufficient_system_resource", "aborted", "never heard of"])
+def test_an_unknown_finish_reason_is_a_success_only_on_a_reply_of_full_length(reason):
+    stream = delta(content="a"), delta(reason), usage(3), DONE
+    assert read(*stream, asked=3).finish_reason == reason
+    with pytest.raises(StreamError, match=reason):
+        read(*stream, asked=4)
+
+
+@pytest.mark.parametrize("reason", ["stop", "STOP", "eos_token", "tool_calls"])
+def test_a_model_may_end_a_reply_early(reason):
+    assert read(delta(content="a"), delta(reason), usage(1), DONE, asked=9).finish_reason == reason
+
+
+def test_an_error_event_with_no_data_fails_the_reply():
+    with pytest.raises(StreamError, match="error event"):
+        read(delta(content="a"), b"event: error\n\n", DONE)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"prompt_cache_hit_tokens": 3}, (4, 9, 3, None)),
+        ({"reasoning_tokens": 5}, (4, 9, None, 5)),
+        ({"completion_tokens_details": {"reasoning_tokens": 5}, "total_tokens": 13}, (4, 9, None, 5)),
+        ({"completion_tokens_details": {"reasoning_tokens": 5}, "total_tokens": 18}, (4, 14, None, 5)),
+    ],
+)
+def test_each_makers_usage_is_read_to_mean_the_same(counts, expected):
+    assert astuple(read(usage(9, **counts), DONE).usage) == expected
+
+
+@pytest.mark.parametrize(("tokens", "stamps"), [(1, [1]), (3, [1, 2, 3]), (4, [1, 2, 3, 4]), (40, [1])])
+def test_events_with_no_text_are_tokens_only_if_the_count_misses_just_them(tokens, stamps):
+    blank = delta(content="")
+    reply = read(delta(role="assistant"), delta(content="a"), blank, blank, delta("length"), usage(tokens), DONE)
+    assert (list(reply.chunk_ns), reply.last_ns) == (stamps, stamps[-1])
+
+
+@pytest.mark.parametrize(("sizes", "first"), [([20, 20, 20], 20), ([1, 20, 20, 19], 1), ([1, 1, 1], None)])
+def test_the_first_events_part_of_the_tokens_goes_by_its_text(sizes, first):
+    assert read(*(delta(content=" the" * size) for size in sizes), usage(sum(sizes)), DONE).first_chunk_tokens == first
+
+
+def test_a_compressed_body_is_described_and_not_printed():
+    assert "compressed" in message_in(gzip.compress(b'{"error": "boom"}'))

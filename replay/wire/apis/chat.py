@@ -1,67 +1,75 @@
 """OpenAI's chat completions, which is also the form that a trace holds its requests in."""
 
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from replay.wire.failure import StreamError
-from replay.wire.reply import UNREADABLE, Count, Decoder, Reply, Usage, decode_leniently
-from replay.wire.request import BodyOptions, Json, Request, messages_of
+from replay.wire.reply import UNREADABLE, Count, Decoder, Reply, Usage, decode
+from replay.wire.request import BodyOptions, Json, Request, fields_of, generating, messages_of
 
 
 def body(request: Request, options: BodyOptions) -> Json:
-    return generating(request, options, "messages", messages_of(request, options), options.engine.chat_limit)
+    fields = generating(request, options, "chat", "messages", messages_of(request, options), options.engine.chat_limit)
+    return with_the_rest(fields, request, options)
 
 
-def generating(request: Request, options: BodyOptions, prompt_field: str, prompt: Any, limit_field: str) -> Json:
-    fields = {"model": request.model or options.model, prompt_field: prompt, limit_field: request.output_tokens}
-    if options.force_length:
-        for name in options.engine.force:
-            fields[name] = request.output_tokens if name == "min_tokens" else True
-    if options.engine.takes_temperature:
-        fields["temperature"] = 0
+def with_the_rest(fields: Json, request: Request, options: BodyOptions) -> Json:
     if request.extra:
-        fields |= msgspec.json.decode(request.extra)
-    fields["stream"] = True
-    fields["stream_options"] = {"include_usage": True}
+        fields |= fields_of(request, options)
+    fields["stream"] = options.stream
+    if options.stream:
+        fields["stream_options"] = {"include_usage": True}
+    else:
+        fields.pop("stream_options", None)
     return fields
 
 
 class _Delta(msgspec.Struct, gc=False):
     content: str | list[Any] | None = None
     reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = None  # some servers send the same under both names
     refusal: str | None = None
     tool_calls: list[Json] | None = None
     function_call: Json | None = None
 
+    def parts(self) -> tuple[str, str]:
+        """Its reasoning, and its answer."""
+        reasoning, answer = self.reasoning or self.reasoning_content or "", self.content or self.refusal or ""
+        if not isinstance(answer, str):
+            thoughts = [part.get("thinking") for part in answer if isinstance(part, dict)]
+            reasoning += "".join(_strings(thoughts, ("text",)))
+            answer = "".join(_strings(answer, ("text",)))
+        if self.tool_calls or self.function_call:
+            answer += "".join(_strings([self.tool_calls, self.function_call], ("function", "name", "arguments")))
+        return reasoning, answer
+
 
 class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
-    text: str | None = None
+    message: _Delta | None = None  # of a reply that is not streamed
+    text: str | None = None  # of completions
     finish_reason: str | None = None
-
-    def output(self) -> str:
-        delta = self.delta
-        if delta is None:
-            return self.text or ""
-        content = delta.content or ""
-        if not isinstance(content, str):
-            content = "".join(_strings(content, ("text", "thinking")))
-        if delta.tool_calls or delta.function_call:
-            content += "".join(_strings([delta.tool_calls, delta.function_call], ("function", "name", "arguments")))
-        # Some servers send the same reasoning under both names.
-        return (delta.reasoning or delta.reasoning_content or delta.refusal or "") + content
 
 
 class _Details(msgspec.Struct, gc=False):
     cached_tokens: Count = None
+    reasoning_tokens: Count = None
 
 
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: Count = None
     completion_tokens: Count = None
+    total_tokens: Count = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: Count = None  # DeepSeek's
+    reasoning_tokens: Count = None  # SGLang's
+
+
+class _Groq(msgspec.Struct, gc=False):
+    usage: _Usage | None = None
+    error: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -70,42 +78,85 @@ class _Event(msgspec.Struct, gc=False):
     error: Any = None
     message: Any = None
     detail: Any = None
+    x_groq: _Groq | None = None
 
 
-class _PlainEvent(msgspec.Struct, gc=False):
-    choices: tuple[_Choice]
+class _TextDelta(msgspec.Struct, gc=False):
+    content: str
+    reasoning: Literal[""] | None = None
+    reasoning_content: Literal[""] | None = None
+    tool_calls: tuple[()] | None = None
+    function_call: None = None
+
+
+_D = TypeVar("_D")
+
+
+class _PlainChoice(msgspec.Struct, Generic[_D], gc=False):
+    delta: _D | None = None
+    text: str = ""
+    finish_reason: None = None
+
+
+class _PlainEvent(msgspec.Struct, Generic[_D], gc=False):
+    choices: tuple[_PlainChoice[_D]]
     usage: None = None
     error: None = None
+    x_groq: None = None
 
 
 _decode = msgspec.json.Decoder(_Event).decode
-_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent[_Delta]).decode
+_decode_text = msgspec.json.Decoder(_PlainEvent[_TextDelta]).decode
 
 
-def _take(reply: Reply, data: bytes) -> str:
+def _take(reply: Reply, data: bytes) -> str | None:
     try:
         event = _decode(data)
     except UNREADABLE:
-        event = decode_leniently(data, _Event)
-    if event.error:
+        event = decode(data, _Event)
+    usage, groq = event.usage, event.x_groq
+    if event.error or (event.choices is None and (event.message or event.detail)):
         raise StreamError("error event", data)
-    if (usage := event.usage) and (usage.prompt_tokens or usage.completion_tokens):  # all zeros is a placeholder
-        details = usage.prompt_tokens_details
-        reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, details.cached_tokens if details else None)
+    if groq:
+        if groq.error:
+            raise StreamError("error event", msgspec.json.encode(groq))
+        usage = usage or groq.usage
+    if usage and (usage.prompt_tokens or usage.completion_tokens):  # all zeros is a placeholder
+        reply.usage = _counts(usage)
     if not event.choices:
-        if event.choices is None and (event.message or event.detail):
-            raise StreamError("error event", data)
-        return ""
+        return None
     choice = event.choices[0]
     if choice.finish_reason:
         reply.finish_reason = choice.finish_reason
-        if choice.finish_reason in ("error", "abort"):  # vLLM and SGLang abort a request that they drop
-            raise StreamError(f"the finish reason is {choice.finish_reason!r}")
-    return choice.output()
+    delta = choice.delta or (None if reply.streamed else choice.message)
+    reasoning, answer = delta.parts() if delta else ("", choice.text or "")
+    if answer:
+        reply.answering = True
+    return reasoning + answer
 
 
-def _outputs(events: list[bytes]) -> list[str]:
-    return ["" if (choice := e.choices[0]).finish_reason else choice.output() for e in map(_decode_plain, events)]
+def _counts(usage: _Usage) -> Usage:
+    prompt, output = usage.prompt_tokens, usage.completion_tokens
+    cached, reasoning = usage.prompt_cache_hit_tokens, usage.reasoning_tokens
+    if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
+        cached = details.cached_tokens
+    if (details := usage.completion_tokens_details) and details.reasoning_tokens is not None:
+        reasoning = details.reasoning_tokens
+    if reasoning and usage.total_tokens == (prompt or 0) + (output or 0) + reasoning:  # counted apart, as xAI does
+        output = (output or 0) + reasoning
+    return Usage(prompt, output, cached, reasoning)
+
+
+def _outputs(events: list[bytes], answering: bool) -> list[str]:
+    if answering:
+        try:  # most tokens of most runs, with no call of ours for each
+            return [c.delta.content if (c := e.choices[0]).delta else c.text for e in map(_decode_text, events)]
+        except msgspec.ValidationError:
+            pass
+    choices = [event.choices[0] for event in map(_decode_plain, events)]
+    parts = [choice.delta.parts() if choice.delta else ("", choice.text) for choice in choices]
+    return [reasoning + answer if answering or not answer else "" for reasoning, answer in parts]
 
 
 def _strings(value: Any, under: tuple[str, ...]) -> list[str]:
@@ -122,4 +173,4 @@ def _strings(value: Any, under: tuple[str, ...]) -> list[str]:
     return found
 
 
-DECODER = Decoder(_take, _outputs)
+DECODER = Decoder(_take, _outputs, whole=_take)

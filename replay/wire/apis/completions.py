@@ -1,9 +1,10 @@
 """OpenAI's completions: a prompt with no template. Its replies are read as chat's are."""
 
-from replay.wire.apis.chat import generating
-from replay.wire.request import BodyOptions, Json, Request, messages_of, text_of
+from replay.wire.apis.chat import with_the_rest
+from replay.wire.request import BodyOptions, Json, Request, generating, messages_of, text_of
 
 
 def body(request: Request, options: BodyOptions) -> Json:
-    texts = [text_of(m["content"]) for m in messages_of(request, options) if m.get("content") is not None]
-    return generating(request, options, "prompt", "\n\n".join(texts), "max_tokens")
+    messages = messages_of(request, options)
+    prompt = "\n\n".join([text_of(m) for m in messages if m.get("content") is not None or m.get("tool_calls")])
+    return with_the_rest(generating(request, options, "completions", "prompt", prompt, "max_tokens"), request, options)

@@ -1,0 +1,185 @@
+import json
+
+import pytest
+
+from replay.errors import as_flag, spell
+from replay.trace.rows import Message, Request
+from replay.wire import BodyOptions, build_body, refusal_of
+from replay.wire.engines import ENGINES
+
+PARTS = [{"type": "text", "text": "look"}, {"type": "image_url", "image_url": {"url": "data:image/png;base64,QQ=="}}]
+CALLS = [{"id": f"c{n}", "type": "function", "function": {"name": "f", "arguments": f'{{"n":{n}}}'}} for n in (1, 2)]
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds.", "parameters": SCHEMA}}]
+
+
+def message(role, content=None, **extra):
+    text = content if isinstance(content, str) else None
+    extra |= {"content": content} if isinstance(content, list) else {}
+    return Message(role, text, json.dumps(extra) if extra else None)
+
+
+def request(*messages, output=7, **fields):
+    return Request(list(messages or [message("user", "a")]), output, extra=json.dumps(fields) if fields else None)
+
+
+def body(row, endpoint, **options):
+    options = BodyOptions("m", ENGINES["ollama"], endpoint, **options)
+    assert refusal_of(row, options) is None
+    return build_body(row, options)
+
+
+AGENT = request(
+    message("system", "Be brief."),
+    message("user", PARTS),
+    message("assistant", "Asking.", tool_calls=CALLS),
+    message("tool", "41", tool_call_id="c1"),
+    message("tool", "42", tool_call_id="c2"),
+    tools=TOOLS,
+    tool_choice="required",
+    parallel_tool_calls=False,
+)
+
+
+def test_a_chat_body_passes_parts_and_tool_calls_through():
+    row = request(*AGENT.messages[1:4], tools=[], temperature=1, stream=False)
+    assert build_body(row, BodyOptions("m", fields={"min_tokens": None, "seed": 1})) == {
+        "model": "m",
+        "messages": [
+            {"role": "user", "content": PARTS},
+            {"role": "assistant", "content": "Asking.", "tool_calls": CALLS},
+            {"role": "tool", "content": "41", "tool_call_id": "c1"},
+        ],
+        "max_tokens": 7,
+        "ignore_eos": True,
+        "temperature": 1,
+        "tools": [],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "seed": 1,
+    }
+
+
+def test_an_agents_request_on_responses():
+    image = {"type": "input_image", "image_url": "data:image/png;base64,QQ==", "detail": "auto"}
+    assert body(AGENT, "responses") == {
+        "model": "m",
+        "input": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": [{"type": "input_text", "text": "look"}, image]},
+            {"type": "message", "role": "assistant", "content": "Asking."},
+            {"type": "function_call", "call_id": "c1", "name": "f", "arguments": '{"n":1}'},
+            {"type": "function_call", "call_id": "c2", "name": "f", "arguments": '{"n":2}'},
+            {"type": "function_call_output", "call_id": "c1", "output": "41"},
+            {"type": "function_call_output", "call_id": "c2", "output": "42"},
+        ],
+        "tools": [{"type": "function", "name": "f", "description": "Finds.", "parameters": SCHEMA, "strict": False}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_output_tokens": 7,
+        "temperature": 0,
+        "store": False,
+        "stream": True,
+    }
+
+
+def test_an_agents_request_on_messages():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "QQ=="}}
+    uses = [{"type": "tool_use", "id": f"c{n}", "name": "f", "input": {"n": n}} for n in (1, 2)]
+    results = [{"type": "tool_result", "tool_use_id": f"c{n}", "content": f"4{n}"} for n in (1, 2)]
+    assert body(AGENT, "messages") == {
+        "model": "m",
+        "system": "Be brief.",
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "look"}, image]},
+            {"role": "assistant", "content": [{"type": "text", "text": "Asking."}, *uses]},
+            {"role": "user", "content": results},
+        ],
+        "tools": [{"name": "f", "description": "Finds.", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
+        "max_tokens": 7,
+        "temperature": 0,
+        "stream": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "on_responses", "on_messages"),
+    [
+        (
+            {"tool_choice": {"type": "function", "function": {"name": "f"}}},
+            {"tool_choice": {"type": "function", "name": "f"}},
+            {"tool_choice": {"type": "tool", "name": "f"}},
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}},
+            {"text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}}},
+            {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        ),
+        ({"reasoning_effort": "low"}, {"reasoning": {"effort": "low"}}, {"output_config": {"effort": "low"}}),
+        ({"top_k": 3}, {"top_k": 3}, {"top_k": 3}),
+        ({"frequency_penalty": 0, "n": 1, "stop": None}, {}, {}),
+    ],
+)
+def test_a_rows_fields_take_each_apis_form(fields, on_responses, on_messages):
+    for endpoint, translated in ("responses", on_responses), ("messages", on_messages):
+        assert body(request(**fields), endpoint) == body(request(), endpoint) | translated
+
+
+def test_marks_for_caching_stand_after_the_opening_and_after_the_whole_prompt():
+    mark = {"type": "ephemeral"}
+    marked = body(AGENT, "messages", mark_cache=True)
+    assert (marked["cache_control"], marked["system"][0]["cache_control"]) == (mark, mark)
+    assert body(request(tools=TOOLS), "messages", mark_cache=True)["tools"][0]["cache_control"] == mark
+
+
+def test_a_completion_joins_the_contents():
+    assert body(request(message("user", PARTS[:1]), message("tool", "42")), "completions")["prompt"] == "look\n\n42"
+
+
+def test_a_salt_leads_whatever_a_template_may_put_first():
+    salted = body(AGENT, "chat", salt="s")
+    assert [each["content"] for each in salted["messages"][:2]] == ["s Be brief.", PARTS]
+    assert salted["tools"][0]["function"]["description"] == "s Finds."
+
+
+def test_each_message_is_one_text_to_embed_or_rank():
+    row = request(*(message("user", text) for text in "abc"), output=0, top_n=1)
+    assert body(row, "embeddings", salt="s") == {"model": "m", "input": ["s a", "s b", "s c"], "top_n": 1}
+    assert body(row, "rerank") == {"model": "m", "query": "a", "documents": ["b", "c"], "top_n": 1}
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "completions", "responses", "messages"])
+def test_a_body_that_is_not_streamed_has_no_options_for_a_stream(endpoint):
+    sent = body(request(stream_options={"include_usage": True}), endpoint, stream=False)
+    assert sent["stream"] is False and "stream_options" not in sent
+
+
+BROKEN_CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "endpoint", "words"),
+    [
+        (request(n=4), "chat", "`n` is 4"),
+        (request(output=0), "chat", "--endpoint embeddings"),
+        (request(stop=["x"]), "responses", """--extra-body '{"stop": null}'"""),
+        (request(response_format={"type": "json_object"}), "messages", "`response_format`"),
+        (request(tools=[{"type": "web_search"}]), "messages", "`web_search`"),
+        (request(message("user", [{"type": "input_audio"}])), "responses", "`input_audio`"),
+        (request(message("assistant", tool_calls=[BROKEN_CALL])), "messages", "not a JSON object"),
+        (request(message("tool", "42")), "responses", "`tool_call_id`"),
+        (request(message("function", "42")), "messages", "`function`"),
+        (request(message("system", "a")), "messages", "no other message"),
+        (request(message("user", PARTS)), "completions", "`image_url`"),
+        (request(message("user", PARTS)), "embeddings", "`image_url`"),
+        (request(), "rerank", "no documents"),
+    ],
+)
+def test_what_an_api_has_no_place_for_is_refused_by_name(row, endpoint, words):
+    assert words in spell(refusal_of(row, BodyOptions(endpoint=endpoint)), as_flag)
+
+
+def test_the_runs_fields_can_cause_a_refusal_or_cure_it():
+    assert refusal_of(request(), BodyOptions(fields={"n": 2}))
+    assert not {"stop", "n"} & body(request(stop=["x"], n=2), "responses", fields={"stop": None, "n": None}).keys()
