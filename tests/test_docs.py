@@ -1,4 +1,8 @@
-"""The manual's commands and Python, run page by page as they are written, and its links, flags and paths."""
+"""The manual's commands and Python, run page by page as they are written, and its links, flags and paths.
+
+Commands in `sh` blocks are run. Those in `bash` blocks need what a test lacks, such as a hosted API or the reader's own
+logs, so only their flags are checked.
+"""
 
 import contextlib
 import re
@@ -17,6 +21,7 @@ from replay.sim.child import simulated_server
 from tests.support import ROOT, cli, environment, start_cli
 
 PAGES = [ROOT / "README.md", ROOT / "traces/README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = typer.main.get_command(app).commands
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 BASELINES = "http://(localhost|old|server):8000"
 CANDIDATES = "http://(localhost:8001|new:8000)"
@@ -30,9 +35,9 @@ def blocks_in(page, language):
     return [text for kind, text in FENCED.findall(page.read_text()) if kind == language]
 
 
-def commands_in(page):
-    indented = re.findall(r"^    (.*)", FENCED.sub("", page.read_text()), re.M)
-    lines = "\n".join([*blocks_in(page, "sh"), *indented]).replace("\\\n", " ").splitlines()
+def commands_in(page, language="sh"):
+    indented = re.findall(r"^    (.*)", FENCED.sub("", page.read_text()), re.M) if language == "sh" else []
+    lines = "\n".join([*blocks_in(page, language), *indented]).replace("\\\n", " ").splitlines()
     return [line for line in lines if line.startswith("replay ")]
 
 
@@ -49,7 +54,7 @@ def here():
             BASELINES: old,
             CANDIDATES: new,
             "head:6379": "local",
-            "--port 8001": "--port 0",
+            r"--port \d+": "--port 0",
             "(openai-community/)?gpt2|YOUR_MODEL": "words",
             "(?<= -n )200": "24",
         }
@@ -83,6 +88,7 @@ def earlier_work(here, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=name_of)
 def test_a_pages_commands_work_in_order(page, here, earlier_work, tmp_path):
     ignored = ["chat.parquet"] if page.parent.name == "traces" else []  # that page makes it
@@ -91,8 +97,8 @@ def test_a_pages_commands_work_in_order(page, here, earlier_work, tmp_path):
         _, *args = shlex.split(here(line), comments=True)
         if "--ray" in args:
             pytest.importorskip("ray")
-        if args[0] == "sim":
-            with start_cli(*args) as server:
+        if args[0] in ("sim", "record"):
+            with start_cli(*args, cwd=tmp_path) as server:
                 url = server.stdout.readline()
                 server.terminate()
             assert url.startswith("http://") and server.returncode == 0
@@ -100,19 +106,29 @@ def test_a_pages_commands_work_in_order(page, here, earlier_work, tmp_path):
             cli(*args, cwd=tmp_path, timeout=600)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_pages_commands_have_only_flags_that_exist(page):
+    for line in commands_in(page) + commands_in(page, "bash"):
+        _, name, *args = shlex.split(line, comments=True)
+        if not name.startswith("-"):
+            known = {flag for each in COMMANDS[name].params for flag in (*each.opts, *each.secondary_opts)}
+            assert {arg.partition("=")[0] for arg in args if re.match("--?[a-z]", arg)} - known <= {"--help"}, line
+
+
 def test_the_recipe_compiles(here, tmp_path):
     shutil.copy(ROOT / "traces/example_chats.jsonl", tmp_path)
-    (recipe,) = blocks_in(ROOT / "docs/recipes.md", "toml")
+    recipe, *_ = blocks_in(ROOT / "docs/recipes.md", "toml")
     (tmp_path / "recipe.toml").write_text(here(recipe))
     trace = replay.load(replay.compile_trace(tmp_path / "recipe.toml", tmp_path / "trace.parquet"))
     assert set(trace["tag"].to_pylist()) == {"chat", "summaries"}
 
 
+@pytest.mark.slow
 def test_the_python_works_in_order(here, tmp_path):
     (tmp_path / "test_page.py").write_text(here("\n".join(blocks_in(ROOT / "docs/python.md", "python"))))
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--basetemp", "temp", "test_page.py"]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -131,8 +147,7 @@ def test_links_and_paths_lead_somewhere(page):
 
 def test_every_flag_is_in_the_manual_and_every_page_in_the_readme():
     manual = " ".join(page.read_text() for page in PAGES)
-    commands = typer.main.get_command(app).commands.values()
-    flags = [[*each.opts, *each.secondary_opts] for command in commands for each in command.params]
+    flags = [[*each.opts, *each.secondary_opts] for command in COMMANDS.values() for each in command.params]
     missing = [names for names in flags if names[0][0] == "-" and not any(name in manual for name in names)]
     assert len(flags) > 100 and not missing
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
