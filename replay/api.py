@@ -17,9 +17,9 @@ from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
 from replay.compile import trace as compiling
 from replay.errors import InputError, as_keyword, spell
-from replay.run import driver
-from replay.run.workers.coordinator import Watcher
+from replay.run import Watcher, run
 from replay.settings import DEFAULT_TIMEOUT_S, settings_of
+from replay.trace.outcome import StopReason
 from replay.trace.read import TraceFile
 from replay.trace.schema import METADATA_KEY
 
@@ -80,11 +80,11 @@ def run_trace(
     """
     settings = settings_of(locals())
     with _as_file(trace) as path:
-        stopped = driver.run(path, Path(output), settings, Watcher(notify=_note), force)["stopped"]
-    if stopped and stopped["reason"] == "interrupted":
+        output, stopped = run(path, Path(output), settings, Watcher(notify=_note), force)
+    if stopped and stopped.reason is StopReason.INTERRUPTED:
         raise KeyboardInterrupt
     if stopped:
-        _log.warning("The run stopped early: %s", stopped["message"])
+        _log.warning("The run stopped early: %s", stopped.message)
     return load(output)
 
 

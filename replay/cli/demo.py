@@ -32,7 +32,7 @@ def demo(
     from replay.compile.trace import compile_trace
     from replay.render.diff import caveats_in, metrics_table
     from replay.render.terminal import print_caveats, print_line, print_table
-    from replay.run.driver import run
+    from replay.run import run
     from replay.settings import Settings
     from replay.sim.child import simulated_server
     from replay.study.folder import open_folder
@@ -55,11 +55,11 @@ def demo(
             with simulated_server(**_SERVERS[name]) as url, folder.making(result), live_view() as watcher:
                 server = shlex.join(["replay", "sim", *_flags(_SERVERS[name])])
                 _step(f"Replay it on server {name.upper()} ({server})", "run", trace, "--url", url, "-o", result)
-                stopped = run(trace, result, Settings(url), watcher)["stopped"]
-            if stopped and stopped["reason"] == "interrupted":
+                stopped = run(trace, result, Settings(url), watcher).stop
+            if stopped and stopped.reason == "interrupted":
                 raise typer.Exit(130)
             if stopped:
-                raise ReplayError(f"The run stopped early: {stopped['message']}")
+                raise ReplayError(f"The run stopped early: {stopped.message}")
 
         _step("Compare the two, request by request", "diff", *results.values(), "--html", page)
         document = diff(*results.values())

@@ -12,6 +12,7 @@ from replay.cli.options import load_flags, settings_flags
 from replay.cli.report import show_report
 from replay.errors import ReplayError
 from replay.settings import Load, Settings
+from replay.trace.outcome import StopReason
 
 app = typer.Typer()
 
@@ -37,17 +38,18 @@ def run(
     The key comes from OPENAI_API_KEY.
     """
     from replay.cli.live import live_view
-    from replay.run.driver import run
+    from replay.run import run
 
     tolerated = share("--max-error-rate", max_error_rate)
     with live_view() as watcher:
-        run(trace, output, replace(settings, url=url, load=load, fresh_cache=fresh_cache), watcher, force)
+        output, stop = run(
+            trace, output, replace(settings, url=url, load=load, fresh_cache=fresh_cache), watcher, force
+        )
     summary = _show(output, as_json)
-    stopped = summary["stopped"] or {"reason": None}
-    if stopped["reason"] == "interrupted":
+    if stop and stop.reason is StopReason.INTERRUPTED:
         raise typer.Exit(130)
-    if stopped["reason"] not in (None, "duration"):
-        raise ReplayError(f"The run stopped early: {stopped['message']}")
+    if stop and not stop.reason.planned:
+        raise ReplayError(f"The run stopped early: {stop.message}")
     if summary["error_rate"] > tolerated:
         raise ReplayError(
             f"{summary['error_rate']:.1%} of the requests failed, over --max-error-rate {max_error_rate}."

@@ -1,1 +1,35 @@
-"""Replays a trace on schedule and stores the times."""
+"""Replays a trace. `plan/` decides what will be sent, a `shard/` sends it, and `workers/` runs shards side by side.
+
+The names below are the face. They load on first use, since a worker needs only `shard/`, and no pyarrow.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from replay.run.driver import run
+    from replay.run.gauges import read_gauges
+    from replay.run.plan import Launch, prepare_launch
+    from replay.run.shard import Route, Stop, cure_for
+    from replay.run.workers import Progress, Watcher, connected
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(name)
+        parts = (import_module(f"{__name__}.{part}") for part in ("shard", "gauges", "plan", "workers", "driver"))
+        return next(getattr(part, name) for part in parts if hasattr(part, name))
+
+
+__all__ = [
+    "Launch",
+    "Progress",
+    "Route",
+    "Stop",
+    "Watcher",
+    "connected",
+    "cure_for",
+    "prepare_launch",
+    "read_gauges",
+    "run",
+]

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from replay.net.get import Unreachable, get
+from replay.net import Unreachable
 from replay.run.shard.messages import Route
 
 _PERIOD_S = 0.5
@@ -37,7 +37,7 @@ def parse_gauges(text: str) -> Sample:
 def read_gauges(route: Route) -> Sample:
     path = route.target.path("/metrics").replace("/v1/metrics", "/metrics", 1)
     try:
-        return parse_gauges(get(route, path, 2).body.decode(errors="replace"))
+        return parse_gauges(route.get(path, 2).body.decode(errors="replace"))
     except Unreachable:
         return dict.fromkeys(_GAUGES)
 

@@ -4,8 +4,7 @@ import math
 import time
 from typing import Any
 
-from replay.run.gauges import read_gauges
-from replay.run.shard.messages import Route
+from replay.run import Route, read_gauges
 
 _SHORT_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 60.0

@@ -11,12 +11,7 @@ from typing import Any
 from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
 from replay.errors import InputError, ReplayError
-from replay.run.driver import run
-from replay.run.plan.launch import Launch, prepare_launch
-from replay.run.shard.messages import Route, Stop
-from replay.run.shard.refusals import cure_for
-from replay.run.workers.cluster import connected
-from replay.run.workers.coordinator import Progress, Watcher
+from replay.run import Launch, Progress, Route, Stop, Watcher, connected, cure_for, prepare_launch, run
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
 from replay.study.folder import MANIFEST, Folder, open_folder

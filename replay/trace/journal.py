@@ -4,24 +4,30 @@ It is a line of magic, then frames: the payload's size, a CRC-32, a kind, a row'
 Workers import this, so it leaves pyarrow unloaded.
 """
 
+import contextlib
 import enum
 import fcntl
+import itertools
+import mmap
 import os
 import struct
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any
+from zlib import crc32
 
 import msgspec
 
-from replay.errors import InputError
+from replay.errors import InputError, setting
+from replay.trace.outcome import Record
 
 JOURNAL_VERSION = 1
-_MAGIC = b"replay journal\n"
+MAGIC = b"replay journal\n"
 _PREFIX = struct.Struct("<II")  # size and CRC-32 of the rest
 _KEY = struct.Struct("<Bq")  # kind and row
+_HEAD = struct.Struct("<IIBq")
 _encode = msgspec.msgpack.Encoder().encode
+decode_record = msgspec.msgpack.Decoder(Record).decode
 
 
 class Kind(enum.IntEnum):
@@ -30,96 +36,99 @@ class Kind(enum.IntEnum):
     RECORD = 2  # a `Record`; a later one replaces an earlier one of its row
 
 
-class Record(msgspec.Struct, gc=False, array_like=True):
-    """What happened to one row. Stored by position: add a field only at the end, with a default."""
-
-    status: str
-    error: str | None = None
-    scheduled_ns: int | None = None
-    released_ns: int | None = None
-    started_ns: int | None = None
-    sent_ns: int | None = None
-    first_token_ns: int | None = None
-    last_token_ns: int | None = None
-    chunk_ns: list[int] | None = None
-    stamp_error_ns: int | None = None
-    end_ns: int | None = None
-    http_status: int | None = None
-    finish_reason: str | None = None
-    server_input_tokens: int | None = None
-    server_output_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_hash: str | None = None
-    output_text: str | None = None
-
-
 def journal_path(result: Path) -> Path:
     return result.parent / f"{result.name}.journal"
 
 
 def frame(kind: Kind, value: Record | dict[str, Any], row: int = -1) -> bytes:
     rest = _KEY.pack(kind, row) + _encode(value)
-    return _PREFIX.pack(len(rest), zlib.crc32(rest)) + rest
+    return _PREFIX.pack(len(rest), crc32(rest)) + rest
 
 
-def opening(trace: Path, fingerprint: str, metadata: dict[str, Any]) -> bytes:
-    """The first bytes of a journal."""
-    header = {"version": JOURNAL_VERSION, "trace": str(trace.resolve()), "fingerprint": fingerprint}
-    return _MAGIC + frame(Kind.HEADER, header) + frame(Kind.METADATA, metadata)
-
-
-def frames(file: BinaryIO) -> Iterator[tuple[int, int, int, bytes]]:
-    """The offset, kind, row and payload of each frame, up to the first that is cut or damaged."""
-    size = file.seek(0, 2)
-    file.seek(0)
-    if not _MAGIC.startswith(file.read(len(_MAGIC))):
-        raise InputError(f"{file.name} is not a journal of replay. Move it out of the way.")
-    offset = len(_MAGIC)
-    while offset + _PREFIX.size <= size:
-        length, crc = _PREFIX.unpack(file.read(_PREFIX.size))
+def frames(data: bytes | mmap.mmap, offset: int = 0) -> Iterator[tuple[int, int, int, int]]:
+    """The kind, the row, and the payload's start and end, of each frame up to the first that is cut or damaged."""
+    size = len(data)
+    while (start := offset + _HEAD.size) <= size:
+        length, crc, kind, row = _HEAD.unpack_from(data, offset)
         end = offset + _PREFIX.size + length
-        if length < _KEY.size or end > size or zlib.crc32(rest := file.read(length)) != crc:
+        if not start <= end <= size or crc32(data[offset + _PREFIX.size : end]) != crc:
             return
-        kind, row = _KEY.unpack_from(rest)
-        yield offset, kind, row, rest[_KEY.size :]
+        yield kind, row, start, end
         offset = end
 
 
-def payload_at(file: BinaryIO, offset: int) -> bytes:
-    """The payload of a frame that `frames` has found."""
-    file.seek(offset)
-    length, _ = _PREFIX.unpack(file.read(_PREFIX.size))
-    return file.read(length)[_KEY.size :]
+class Journal:
+    """Holds the file and its lock from a run's first check to its result. The lock goes with the process."""
 
+    def __init__(self, result: Path) -> None:
+        self._result, self._unwritten = result, bytearray()
+        self._lock()
+        self._folder = os.open(result.parent, getattr(os, "O_PATH", os.O_RDONLY))
 
-def open_locked(path: Path, mode: Literal["rb", "xb"]) -> BinaryIO:
-    """Opens a journal that no run is writing. The lock goes with the process, however it ends."""
-    try:
-        file = path.open(mode)
-    except OSError as error:
-        raise InputError(f"Cannot open {path}: {error.strerror}. Choose another output, or mend that.") from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise InputError(f"A run is still writing {path}. Wait for it to end, or stop it with Ctrl-C.") from None
-    except OSError:
-        pass  # a file system without locks
-    return file
+    @property
+    def result(self) -> Path:
+        """Where the result belongs. If its folder has been renamed, that is in the new one."""
+        with contextlib.suppress(OSError):
+            now = Path(os.readlink(f"/proc/self/fd/{self._folder}"))
+            if now.is_dir() and now != self._result.parent.resolve():
+                return now / self._result.name
+        return self._result
 
+    def make_room(self, force: bool, notify: Callable[[str], None]) -> None:
+        """Sets aside what an earlier run left in the file."""
+        result, path = self._result, journal_path(self._result)
+        if not os.fstat(self._fd).st_size:
+            return
+        if not force:
+            raise InputError(
+                f"An earlier run to {result} died and left {path}. `replay recover {result}` finishes its "
+                f"result; {setting('force', True)} sets that journal aside and runs again."
+            )
+        names = (result.with_name(f"{result.stem}.earlier{n}{result.suffix}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists() and not journal_path(name).exists())
+        path.rename(journal_path(aside))
+        notify(f"An earlier run's journal is set aside: `replay recover {aside}` finishes its result.")
+        os.close(self._fd)
+        self._lock()
 
-class JournalWriter:
-    """Hands frames straight to the system, so that they outlive this process."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = open_locked(path, "xb")
-        self._unwritten = bytearray()
+    def begin(self, trace: Path, fingerprint: str, metadata: dict[str, Any]) -> None:
+        header = {"version": JOURNAL_VERSION, "trace": str(trace.resolve()), "fingerprint": fingerprint}
+        self.append(MAGIC + frame(Kind.HEADER, header) + frame(Kind.METADATA, metadata))
 
     def append(self, data: bytes) -> None:
-        """Raises OSError if the disk is full. What did not fit is tried again with the next call."""
+        """Straight to the system, to outlive this process. At OSError, what did not fit waits for the next call."""
         self._unwritten += data
         while self._unwritten:
-            del self._unwritten[: os.write(self._file.fileno(), self._unwritten)]
+            del self._unwritten[: os.write(self._fd, self._unwritten)]
+
+    def contents(self) -> bytes | mmap.mmap:
+        """Through the open file, which is still there if its name has been deleted."""
+        return mmap.mmap(self._fd, 0, prot=mmap.PROT_READ) if os.fstat(self._fd).st_size else b""
+
+    def discard(self) -> None:
+        os.ftruncate(self._fd, 0)
 
     def close(self) -> None:
-        self._file.close()
+        """One that holds nothing is removed."""
+        if not os.fstat(self._fd).st_size and self._is_at(path := journal_path(self.result)):
+            path.unlink()
+        os.close(self._fd)
+        os.close(self._folder)
+
+    def _lock(self) -> None:
+        path = journal_path(self._result)
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise InputError(f"Cannot open {path}: {error.strerror}. Choose another output, or mend that.") from None
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            taken = not self._is_at(path)  # its owner has only just finished with it
+        except OSError as error:
+            taken = isinstance(error, BlockingIOError)  # any other is a file system without locks
+        if taken:
+            os.close(self._fd)
+            raise InputError(f"A run is still writing {path}. Wait for it to end, or stop it with Ctrl-C.")
+
+    def _is_at(self, path: Path) -> bool:
+        return path.exists() and os.path.samestat(os.fstat(self._fd), path.stat())

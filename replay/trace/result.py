@@ -1,109 +1,116 @@
 """Builds a result from a trace and a journal: at the end of a run, or after a crash."""
 
+import contextlib
+import mmap
+from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, setting
 from replay.trace.hashes import request_hashes
-from replay.trace.journal import JOURNAL_VERSION, Kind, Record, frames, journal_path, open_locked, payload_at
+from replay.trace.journal import JOURNAL_VERSION, MAGIC, Journal, Kind, decode_record, frames, journal_path
+from replay.trace.outcome import Record, Status, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
 from replay.trace.schema import OUTCOME_SCHEMA, OUTPUT_TEXT
 from replay.trace.write import write_file
 
 _BATCH_ROWS = 2048
-_BATCH_STAMPS = 200_000
-_CRASHED = {"reason": "recovered", "message": "the client died, and this result was recovered from its journal"}
-_CRASHES = ("recovered", "worker_lost", "journal_failed")
+_BATCH_BYTES = 2 << 20  # of records
+_CRASHED = {
+    "reason": StopReason.RECOVERED,
+    "message": "the client died, and this result was recovered from its journal",
+}
+_CRASHES = (StopReason.RECOVERED, StopReason.WORKER_LOST, StopReason.JOURNAL_FAILED)
 
-_decode_record = msgspec.msgpack.Decoder(Record).decode
 
-
-@dataclass
 class _Contents:
-    metadata: dict[str, Any]
-    offsets: npt.NDArray[np.int64]  # of each row's last record; 0 for none
+    """A journal's metadata, and where the last record of each row lies."""
+
+    def __init__(self, data: bytes | mmap.mmap, rows: int) -> None:
+        self.metadata: dict[str, Any] = {"stopped": _CRASHED}
+        self._data, self._starts, self._sizes = data, array("q", [0]) * rows, array("I", [0]) * rows
+        for kind, row, start, end in frames(data, len(MAGIC)):
+            if kind == Kind.RECORD:
+                self._starts[row], self._sizes[row] = start, end - start
+            elif kind == Kind.METADATA:
+                self.metadata |= msgspec.msgpack.decode(data[start:end])
+        reason = (self.metadata["stopped"] or _CRASHED)["reason"]
+        unsure = "; if it was due in the last moments, it may have been sent" if reason in _CRASHES else ""
+        self._unsent = Record(Status.UNSENT, f"the run stopped first ({reason}){unsure}")
+
+    def records(self, first: int, most: int) -> list[Record]:
+        """Those of the rows from `first` on: fewer than `most` if they are large."""
+        while most > 1 and sum(self._sizes[first : first + most]) > _BATCH_BYTES:
+            most //= 2
+        data, spans = (
+            self._data,
+            zip(self._starts[first : first + most], self._sizes[first : first + most], strict=True),
+        )
+        return [decode_record(data[start : start + size]) if size else self._unsent for start, size in spans]
 
 
-def finish_result(trace: TraceFile, journal: BinaryIO, output: Path) -> dict[str, Any]:
-    """Writes the result and removes the journal. Returns the result's metadata."""
-    contents = _scan(journal, trace.num_rows)
+def finish_result(trace: TraceFile, journal: Journal) -> Path:
+    """Writes the result and empties the journal. Returns where the result is."""
+    contents, output = _Contents(journal.contents(), trace.num_rows), journal.result
     outcome = [*OUTCOME_SCHEMA, *([OUTPUT_TEXT] if contents.metadata["settings"]["save_text"] else [])]
     carried = [name for name in trace.columns if name not in (*OUTCOME_SCHEMA.names, OUTPUT_TEXT.name)]
     schema = pa.schema([*trace.schema(carried), *outcome])
+    with contextlib.suppress(OSError):
+        output.parent.mkdir(parents=True, exist_ok=True)  # it may have been deleted during the run
     try:
-        metadata = write_file(output, schema, _joined(trace, carried, journal, contents, schema), contents.metadata)
+        write_file(output, schema, _joined(trace, carried, contents, schema), contents.metadata)
     except ReplayError as error:
         kept = f"The journal keeps what was measured: when that is mended, run `replay recover {output}`."
-        raise type(error)(f"{error} {kept}") from None
-    journal_path(output).unlink(missing_ok=True)
-    return metadata
+        raise type(error)(f"{error.message} {kept}") from None
+    journal.discard()
+    return output
 
 
-def recover(output: Path, trace_path: Path | None = None, force: bool = False) -> dict[str, Any]:
+def recover(output: Path, trace_path: Path | None = None, force: bool = False) -> None:
     path = journal_path(output)
     if not path.is_file():
         whole = f"{output} is whole, and needs no recovery" if output.exists() else "Name the run's -o file"
         raise InputError(f"There is no journal {path}. {whole}.")
-    with open_locked(path, "rb") as journal:
+    with contextlib.closing(Journal(output)) as journal:
         check_output(output, force)
-        header = _header(journal)
+        header = _header(journal.contents(), path)
         stored = Path(header["trace"])
         trace_path = trace_path or next((p for p in (stored, path.parent / stored.name) if p.exists()), None)
         if trace_path is None:
-            raise InputError(f"The run's trace, {stored}, is no longer there. Name it with --trace.")
+            raise InputError(f"The run's trace, {stored}, is no longer there. Name it with {setting('trace')}.")
         trace = TraceFile(trace_path)
         if trace.fingerprint() != header["fingerprint"]:
             raise InputError(
                 f"{trace_path} has changed since the run, or is another trace, so its rows do not match the journal. "
-                "Name the original with --trace, or compile it again."
+                f"Name the original with {setting('trace')}, or compile it again."
             )
-        return finish_result(trace, journal, output)
+        finish_result(trace, journal)
 
 
-def _header(journal: BinaryIO) -> dict[str, Any]:
-    payloads = (payload for _, _, _, payload in frames(journal))
+def _header(data: bytes | mmap.mmap, path: Path) -> dict[str, Any]:
+    if not MAGIC.startswith(data[: len(MAGIC)]):
+        raise InputError(f"{path} is not a journal of replay. Move it out of the way.")
+    payloads = (data[start:end] for _, _, start, end in frames(data, len(MAGIC)))
     header: dict[str, Any] = msgspec.msgpack.decode(next(payloads, b"\x80"))
     if header.get("version", 0) > JOURNAL_VERSION:
-        raise InputError(f"{journal.name} was written by a newer replay. Upgrade replay.")
+        raise InputError(f"{path} was written by a newer replay. Upgrade replay.")
     if next(payloads, None) is None:
-        raise InputError(f"{journal.name} ends within its header, so it holds no request. Remove it and run again.")
+        raise InputError(f"{path} ends within its header, so it holds no request. Remove it and run again.")
     return header
 
 
-def _scan(journal: BinaryIO, rows: int) -> _Contents:
-    contents = _Contents({"stopped": _CRASHED}, np.zeros(rows, np.int64))
-    for offset, kind, row, payload in frames(journal):
-        if kind == Kind.RECORD:
-            contents.offsets[row] = offset
-        elif kind == Kind.METADATA:
-            contents.metadata |= msgspec.msgpack.decode(payload)
-    return contents
-
-
-def _joined(
-    trace: TraceFile, carried: list[str], journal: BinaryIO, contents: _Contents, schema: pa.Schema
-) -> Iterator[pa.RecordBatch]:
-    stopped = contents.metadata["stopped"] or _CRASHED
-    unsure = "; if it was due in the last moments, it may have been sent" if stopped["reason"] in _CRASHES else ""
-    unsent = Record("unsent", f"the run stopped first ({stopped['reason']}){unsure}")
+def _joined(trace: TraceFile, carried: list[str], contents: _Contents, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     position = 0
     for batch in trace.batches(carried, most_rows=_BATCH_ROWS):
-        records: list[Record] = []
-        stamps = done = 0
-        for offset in contents.offsets[position : (position := position + len(batch))].tolist():
-            records.append(record := _decode_record(payload_at(journal, offset)) if offset else unsent)
-            stamps += len(record.chunk_ns or ())
-            if stamps > _BATCH_STAMPS or done + len(records) == len(batch):
-                yield _with_outcomes(batch.slice(done, len(records)), records, schema)
-                records, stamps, done = [], 0, done + len(records)
+        while len(batch):
+            records = contents.records(position, len(batch))
+            yield _with_outcomes(batch.slice(0, len(records)), records, schema)
+            batch, position = batch.slice(len(records)), position + len(records)
 
 
 def _with_outcomes(rows: pa.RecordBatch, records: list[Record], schema: pa.Schema) -> pa.RecordBatch:

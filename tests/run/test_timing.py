@@ -118,6 +118,6 @@ def test_a_run_in_this_process_leaves_no_garbage_and_no_open_file(trace_of, run,
             gc.set_debug(0)
             gc.garbage.clear()
     assert gc.isenabled()
-    assert kinds.count("Connection") == 0 and kinds.count("Call") < 50
+    assert not {"Connection", "Response", "Reply"} & set(kinds)
     gc.collect()
     assert len(os.listdir("/proc/self/fd")) <= files

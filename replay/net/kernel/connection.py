@@ -1,7 +1,9 @@
 """One non-blocking HTTP/1.1 connection, plain or TLS, whose reads carry the kernel's arrival time."""
 
-import contextlib
+import enum
+import errno
 import os
+import select
 import socket
 import ssl
 from time import monotonic_ns
@@ -9,12 +11,18 @@ from typing import Any
 
 from replay.net.kernel.response import Response
 from replay.net.kernel.stamps import ANCILLARY_BYTES, NO_STAMP, Read, Stamps, ask_for_stamps
-from replay.run.shard.call import Call
+from replay.net.transport import PROOF_OF_KEEP_ALIVE_NS, Exchange
 
 _READ_BYTES = 1 << 16
-_MID_STREAM = b"\n\n\r\n"  # the end of an event and of its chunk, which is never the end of a chunked response
+_MID_STREAM = b"\n\n\r\n"  # a blank line and the end of its chunk, which is never the end of a chunked response
 
 Address = tuple[socket.AddressFamily, Any]
+
+
+class State(enum.IntEnum):
+    """The pool says what each means."""
+
+    OPENING, FRESH, BUSY, DRAINING, ON_TRIAL, IDLE, CLOSED = range(7)
 
 
 class Closed(OSError):
@@ -24,56 +32,71 @@ class Closed(OSError):
 class Connection:
     """Its methods raise OSError when the connection is lost."""
 
-    def __init__(self, address: Address, stamps: Stamps, tls: ssl.SSLContext | None, host: str) -> None:
-        self.call: Call | None = None
-        self.open = False  # connected, and through the TLS handshake
-        self.closed = False
-        self.streaming = False  # past the first token of a response
-        self.served = 0  # whole responses
-        self.reusable = False  # the last response ended, and did not ask to close
-        self.since_ns = monotonic_ns()  # when it began to connect, or to stand idle
+    def __init__(self, origin: int, address: Address, tls: ssl.SSLContext | None, host: str) -> None:
+        self.origin, self.address = origin, address
+        self.state, self.since_ns = State.OPENING, monotonic_ns()
+        self.neglected_ns = 0  # how long in all it stood ready for the next step of opening, and was not served
+        self.ready_ns = 0  # when it would have been ready for a request, had it always been served at once
+        self.emptied_ns = 0  # when it was last known to have nothing to read
+        self.watched: tuple[select.epoll, int] | None = None
+        self.connected = self.streaming = self.reused = False
+        self.exchange: Exchange | None = None
         self.unwritten: bytes | memoryview = b""
         self.unparsed: list[Read] = []
-        self._stamps = stamps
-        self._emptied_ns = 0
         self._left_bytes = False
-        self._tls = _Tls(tls, host) if tls else None
-        self._response = Response()
         self.socket = socket.socket(address[0], socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.fd = self.socket.fileno()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connected = False
-        self.address = address
-
-    def connect(self) -> None:
         ask_for_stamps(self.socket)
-        with contextlib.suppress(BlockingIOError):
-            self.socket.connect(self.address[1])
+        if (code := self.socket.connect_ex(address[1])) not in (0, errno.EINPROGRESS):
+            self.socket.close()
+            raise OSError(code, os.strerror(code))
+        self._tls = _Tls(tls, host) if tls else None
+        self.response = Response()
 
-    def establish(self) -> None:
-        """Goes on with connecting, when the socket is ready."""
-        if not self._connected:
+    @property
+    def reusable(self) -> bool:
+        return self.response.complete and self.response.keep_alive and not (self.unwritten or self.response.broken)
+
+    def closed_soon_after_use(self) -> bool:
+        """Whether its loss now shows that the server does not keep connections open."""
+        unanswered = self.state is State.BUSY and self.reused and not self.response.status
+        return (self.state is State.IDLE or unanswered) and monotonic_ns() - self.since_ns < PROOF_OF_KEEP_ALIVE_NS
+
+    def is_alive(self) -> bool:
+        """Of one that carries nothing: the server may have closed it since the last look."""
+        try:
+            self.read(0)
+        except OSError:
+            return False
+        return not self.unparsed
+
+    def establish(self, empty_ns: int) -> bool:
+        """Goes on with connecting, when the socket is ready. True when that is done."""
+        self.neglected_ns += monotonic_ns() - max(empty_ns, self.emptied_ns, self.since_ns)
+        if not self.connected:
             if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
-            self._connected = True
+            self.connected = True
         if self._tls is None:
-            self.open = True
-            return
+            return True
         try:
             if not (data := self.socket.recv(_READ_BYTES)):
                 raise Closed("the server closed the connection during the TLS handshake")
         except BlockingIOError:
             data = b""
-        self.open = self._tls.shake_hands(data)
+        done = self._tls.shake_hands(data)
         self.unwritten = bytes(self.unwritten) + self._tls.outgoing.read()
         self.write()
+        self.emptied_ns = monotonic_ns()
+        return done
 
-    def request(self, call: Call) -> None:
-        data = bytes(self.unwritten) + self._tls.encrypt(call.body) if self._tls else call.body
-        self.call, self.reusable, call.body = call, False, b""
-        self._response.reset()
+    def request(self, exchange: Exchange) -> None:
+        data = bytes(self.unwritten) + self._tls.encrypt(exchange.request) if self._tls else exchange.request
+        self.exchange, self.reused, exchange.request = exchange, self.response.complete, b""
+        self.response.reset()
         send = self.socket.send
-        call.sent_ns = monotonic_ns()
+        exchange.sent_ns = monotonic_ns()
         try:
             written = send(data)
         except BlockingIOError:
@@ -86,7 +109,7 @@ class Connection:
         except BlockingIOError:
             pass
         except ConnectionError:
-            if not self.open:
+            if self.state is State.OPENING:
                 raise
             self.unwritten = b""  # it may have refused the body part way, so its answer is read first
 
@@ -97,60 +120,55 @@ class Connection:
         except BlockingIOError:
             return False
         now_ns = monotonic_ns()
-        if self._emptied_ns > empty_ns or self._left_bytes:
-            empty_ns = self._emptied_ns
+        if self.emptied_ns > empty_ns or self._left_bytes:
+            empty_ns = self.emptied_ns
         self._left_bytes = len(data) == _READ_BYTES
-        self._emptied_ns = empty_ns if self._left_bytes else now_ns
+        self.emptied_ns = empty_ns if self._left_bytes else now_ns
         if not data:
             raise Closed("the server closed the connection")
         if self._tls and not (data := self._tls.decrypt(data)):
             return False
         self.unparsed.append((data, ancillary[0][2] if ancillary else NO_STAMP, empty_ns, now_ns))
-        return not (self.streaming and data.endswith(_MID_STREAM) and self._response.chunked)
+        exchange = self.exchange
+        return not (self.streaming and exchange and data.endswith(_MID_STREAM) and data.find(exchange.end_mark) < 0)
 
-    def parse(self) -> None:
-        """Passes the reads to the call, which has a status afterwards if the response has ended."""
+    def parse(self, stamps: Stamps) -> None:
+        """Passes the reads to the exchange.
+
+        A read carries the stamp of its last packet only. What other bytes follow in it may have come earlier, but not
+        before the socket was last empty.
+        """
         reads, self.unparsed = self.unparsed, []
-        call, response = self.call, self._response
-        if not reads:
-            return
-        if call is None:
+        exchange, response = self.exchange, self.response
+        if not exchange and self.state is not State.DRAINING:
             raise Closed("the server spoke unasked")
-        stamps_ns, bodies = self._stamps.arrivals_ns(reads), response.bodies_in([read[0] for read in reads])
-        if not call.http_status:
-            call.answered(response.status, response.location)
-        middle = len(reads) - response.complete
-        merged = (
-            call.reply.feed_plain(bodies[:middle], stamps_ns[:middle]) if self.streaming and all(stamps_ns) else None
-        )
-        for index in merged or ():
-            call.doubt(stamps_ns[index] - reads[index][2])
-        for index in range(0 if merged is None else middle, len(reads)):
-            self._pass_body(call, bodies[index], stamps_ns[index], reads[index], index + 1 == len(reads))
-        self.streaming = bool(call.reply.chunk_ns) and not response.complete
-        if response.complete:
-            self.served += 1
-            self.reusable = response.keep_alive and not (self.unwritten or response.broken)
-        elif response.broken:
+        bodies = response.bodies_in([read[0] for read in reads])
+        if exchange:
+            if not exchange.http_status:
+                exchange.answered(response.status, response.location)
+            stamps_ns, sent_ns = stamps.arrivals_ns(reads), exchange.sent_ns
+            first, last = 0, len(reads) - 1  # the last read may end the stream, so it goes by itself
+            if last and all(stamps_ns):
+                earliest_ns = [read[2] for read in reads]
+                first = last if exchange.receive_all(bodies[:last], stamps_ns[:last], earliest_ns) else 0
+            for index in range(first, last + 1):
+                at_ns, (_, _, empty_ns, read_ns) = stamps_ns[index], reads[index]
+                if not (exact := at_ns > sent_ns):
+                    at_ns = read_ns
+                if bodies[index] and not exchange.end_ns:
+                    exchange.receive(
+                        bodies[index], at_ns, empty_ns, exact and not (response.complete and index == last)
+                    )
+            if not exchange.end_ns and response.complete:
+                exchange.finish(at_ns)
+            self.streaming = not exchange.end_ns and response.chunked and exchange.streaming
+        if response.broken and not response.complete:
             raise Closed(response.broken)
-
-    def _pass_body(self, call: Call, body: bytes, stamp_ns: int, read: Read, is_latest: bool) -> None:
-        """A read carries the stamp of its last packet only. Output that other bytes follow in it may have come
-        earlier, but not before the socket was last empty."""
-        _, _, empty_ns, read_ns = read
-        at_ns, ends = stamp_ns if stamp_ns > call.sent_ns else read_ns, is_latest and self._response.complete
-        if body and not call.status:
-            followed = call.receive(body, at_ns)
-            if followed or ((ends or at_ns != stamp_ns) and call.heard_ns == at_ns):
-                call.doubt(at_ns - max(empty_ns, call.sent_ns))
-        if ends:
-            call.finish(at_ns)
 
     def close(self) -> None:
         self.socket.close()
-        self._response.close()
-        self.open = self.streaming = False
-        self.closed, self.call, self.unparsed = True, None, []
+        self.response.close()
+        self.state, self.exchange, self.unparsed = State.CLOSED, None, []
 
 
 class _Tls:

@@ -48,4 +48,4 @@ class Response:
         return bodies
 
     def close(self) -> None:
-        vars(self).clear()  # the parser's callbacks point back here, and the garbage collector is off
+        del self._parser  # its callbacks point back here, and the garbage collector is off

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from replay.run.plan.scan import Survey
+from replay.run.plan.scan import TraceScan
 from replay.run.shard.messages import Row
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request, requests_in
@@ -46,23 +46,23 @@ def slots_of(shard: int, shards: int, slots: int | None) -> int | None:
     return None if slots is None else len(range(shard, slots, shards))
 
 
-def trace_batches(trace: TraceFile, survey: Survey, shards: int) -> Iterator[Batch]:
-    rank, talks = 0, survey.conversations
-    for batch in _in_order(trace, survey, shards):
+def trace_batches(trace: TraceFile, scan: TraceScan, shards: int) -> Iterator[Batch]:
+    rank, talks = 0, scan.conversations
+    for batch in _in_order(trace, scan, shards):
         ranks = range(rank, rank := rank + len(batch))
-        positions = ranks if survey.order is None else survey.order[ranks.start : ranks.stop].tolist()
+        positions = ranks if scan.order is None else scan.order[ranks.start : ranks.stop].tolist()
         if talks:
             after, last, numbers = (column[positions].tolist() for column in (talks.after, talks.last, talks.number))
         else:
             after, last, numbers = [-1] * len(batch), [True] * len(batch), ranks
-        arrivals = map(survey.rescale, batch["arrival_ns"].to_pylist(), ranks)
+        arrivals = map(scan.rescale, batch["arrival_ns"].to_pylist(), ranks)
         ids, thinks = batch["request_id"].to_pylist(), batch["think_ns"].to_pylist()
         rows = map(Row, positions, ids, arrivals, thinks, after, last, requests_in(batch))
         yield list(zip(numbers, rows, strict=True))
 
 
-def _in_order(trace: TraceFile, survey: Survey, shards: int) -> Iterable[pa.RecordBatch]:
-    if survey.order is None:
+def _in_order(trace: TraceFile, scan: TraceScan, shards: int) -> Iterable[pa.RecordBatch]:
+    if scan.order is None:
         return trace.batches(_COLUMNS, _BATCH_BYTES * shards, _BATCH_ROWS * shards)
-    batches: list[pa.RecordBatch] = trace.read(_COLUMNS).take(survey.order).to_batches(_BATCH_ROWS * shards)
+    batches: list[pa.RecordBatch] = trace.read(_COLUMNS).take(scan.order).to_batches(_BATCH_ROWS * shards)
     return batches

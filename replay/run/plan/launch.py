@@ -15,7 +15,7 @@ from replay.errors import setting
 from replay.run.plan.feed import slots_of
 from replay.run.plan.preflight import Server, check_context, identify_server
 from replay.run.plan.route import route_of
-from replay.run.plan.scan import Survey, survey_trace
+from replay.run.plan.scan import TraceScan, scan_trace
 from replay.run.shard.messages import Plan
 from replay.secrets import split_secrets
 from replay.settings import Settings
@@ -33,7 +33,7 @@ _LONG_PAUSE_NS = 10 * 10**9
 class Launch:
     trace: TraceFile
     settings: Settings
-    survey: Survey
+    scan: TraceScan
     server: Server
     run_id: str
     plan: Plan  # of the whole run, as if it had one shard
@@ -43,15 +43,15 @@ class Launch:
         return [msgspec.structs.replace(self.plan, slots=each) for each in slots]
 
     def workers_for(self, cores: int, notify: Callable[[str], None]) -> int:
-        asked, conversations = self.settings.workers, self.survey.conversations
+        asked, conversations = self.settings.workers, self.scan.conversations
         most = min(
-            self.plan.slots or math.inf, int(conversations.number.max()) + 1 if conversations else self.survey.rows
+            self.plan.slots or math.inf, int(conversations.number.max()) + 1 if conversations else self.scan.rows
         )
         if asked and asked > most:
             notify(f"Using {most} of the {asked} workers: each needs a slot and a conversation of its own.")
         if not self.settings.ray and _is_loopback(self.plan.route.target.host):
             cores -= 1  # the server needs one
-        return int(min(most, asked or max(1, min(cores, math.ceil(self.survey.likely_streams / _STREAMS_A_WORKER)))))
+        return int(min(most, asked or max(1, min(cores, math.ceil(self.scan.likely_streams / _STREAMS_A_WORKER)))))
 
     def metadata(self) -> dict[str, Any]:
         """The JSON that a result starts with."""
@@ -84,8 +84,8 @@ class Launch:
 
 def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str], None]) -> Launch:
     load, route = settings.load, route_of(settings)
-    survey = survey_trace(trace, load)
-    server = identify_server(route, settings, survey, notify)
+    scan = scan_trace(trace, load)
+    server = identify_server(route, settings, scan, notify)
     if settings.check:
         check_context(trace, server)
     run_id = secrets.token_hex(6)
@@ -98,12 +98,12 @@ def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str],
         body,
         id_prefix=f"{run_id}-",
         timeout_ns=as_ns(settings.timeout_s),
-        slots=load.slots and min(load.slots, survey.rows),
+        slots=load.slots and min(load.slots, scan.rows),
         closed_loop=load.concurrency is not None,
         duration_ns=None if load.duration_s is None else as_ns(load.duration_s),
         save_text=settings.save_text,
     )
-    launch = Launch(trace, settings, survey, server, run_id, plan)
+    launch = Launch(trace, settings, scan, server, run_id, plan)
     for caveat in _caveats(launch):
         notify(caveat)
     return launch
@@ -114,12 +114,12 @@ def local_cores() -> int:
 
 
 def _caveats(launch: Launch) -> list[str]:
-    settings, survey, engine = launch.settings, launch.survey, launch.server.engine
+    settings, scan, engine = launch.settings, launch.scan, launch.server.engine
     caveats, fresh, salt = [], setting("fresh_cache"), setting("salt", "TEXT")
-    if survey.spacing_ns:
+    if scan.spacing_ns:
         caveats.append(f"The trace's requests are all due at one instant, so {setting('rate')} spaces them evenly.")
-    if survey.first_ns > _LONG_PAUSE_NS and not launch.plan.closed_loop:
-        caveats.append(f"The first request is due only after {survey.first_ns / 1e9:,.0f} s, as the trace says.")
+    if scan.first_ns > _LONG_PAUSE_NS and not launch.plan.closed_loop:
+        caveats.append(f"The first request is due only after {scan.first_ns / 1e9:,.0f} s, as the trace says.")
     if settings.force_length and not engine.force:
         caveats.append(f"Output length cannot be forced on {engine.name}: replies may end early (`length_mismatch`).")
     if settings.fresh_cache and engine.fresh_cache is None:

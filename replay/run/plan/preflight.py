@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from replay.errors import InputError, ReplayError, setting
-from replay.net.get import Unreachable, get
-from replay.net.transport import raise_file_limit
-from replay.run.plan.scan import Survey, count_over
+from replay.net import Unreachable, raise_file_limit
+from replay.run.plan.scan import TraceScan, count_over
 from replay.run.shard.messages import Route
 from replay.run.shard.refusals import advice_for
 from replay.settings import Settings
@@ -36,15 +35,15 @@ class Server:
     contexts: dict[str | None, int]  # by the rows' `model`, where the server says
 
 
-def identify_server(route: Route, settings: Settings, survey: Survey, notify: Callable[[str], None]) -> Server:
+def identify_server(route: Route, settings: Settings, scan: TraceScan, notify: Callable[[str], None]) -> Server:
     listing = _await_listing(route, settings, notify)
     model = settings.model or settings.extra_body.get("model")
-    if model is None and None in survey.models:
+    if model is None and None in scan.models:
         model = _only_model(listing, route, notify)
-    elif settings.model and None not in survey.models:
+    elif settings.model and None not in scan.models:
         notify(f"{_MODEL} is for rows that name none, and every row of this trace names its own. Those are sent.")
         model = None
-    wanted = sorted({name or model for name in survey.models} - {None}, key=str)
+    wanted = sorted({name or model for name in scan.models} - {None}, key=str)
     entries = {name: _entry_for(str(name), listing) for name in wanted}
     entry = next(filter(None, [*entries.values(), *listing.values()]), {})
     engine = engine_named(settings.engine or "") or (engine_of(entry) if entry else ENGINES["generic"])
@@ -55,7 +54,7 @@ def identify_server(route: Route, settings: Settings, survey: Survey, notify: Ca
         has = route.target.scrub(f"has no model {name!r}, only {_names(listing)}")
         raise InputError(f"{route.target.shown} {has}. {cure} ({_NO_CHECK}).")
     # An adapter has its base model's context, and may not state it.
-    stated = {name: context_of(entries.get(name or model) or {}) for name in survey.models}
+    stated = {name: context_of(entries.get(name or model) or {}) for name in scan.models}
     usual = max(filter(None, stated.values()), default=context_of(entry))
     contexts = {name: tokens for name, own in stated.items() if (tokens := own or usual)}
     if engine.base_model and (model is None or model in listing):
@@ -109,7 +108,7 @@ def _await_listing(route: Route, settings: Settings, notify: Callable[[str], Non
 
 def _listing(route: Route, check: bool) -> Listing:
     """Empty if the server answers but lists nothing."""
-    answer = get(route, route.target.path("/models"), _ANSWER_S)
+    answer = route.get(route.target.path("/models"), _ANSWER_S)
     if check and (answer.status in (401, 403, 407, *_STARTING) or 300 <= answer.status < 400):
         said = f"a redirect to {answer.location}" if answer.location else message_in(answer.body)
         error = route.target.scrub(f"HTTP {answer.status}: {said}")[:500].rstrip(".: ")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from replay.errors import InputError
+from replay.errors import InputError, setting
 from replay.settings import Load
 from replay.trace.read import TraceFile
 
@@ -27,7 +27,7 @@ class Conversations:
 
 
 @dataclass(frozen=True)
-class Survey:
+class TraceScan:
     rows: int
     models: set[str | None]
     order: Integers | None  # the positions in order of arrival, if the file is not in it
@@ -44,7 +44,7 @@ class Survey:
         return arrival_ns if self.stretch == 1 else round(arrival_ns * self.stretch)
 
 
-def survey_trace(trace: TraceFile, load: Load) -> Survey:
+def scan_trace(trace: TraceFile, load: Load) -> TraceScan:
     rows = trace.num_rows
     if not rows:
         raise InputError(f"{trace.path} has no rows, so there is nothing to send. Loosen the filter that made it.")
@@ -58,7 +58,7 @@ def survey_trace(trace: TraceFile, load: Load) -> Survey:
     order = np.argsort(arrivals, kind="stable") if (arrivals[1:] < arrivals[:-1]).any() else None
     stretch, spacing_ns = _rescaling(rows, int(np.ptp(arrivals)), load)
     if max(int(arrivals.max()) * stretch, rows * spacing_ns) > _LONGEST_RUN_NS:
-        raise InputError("At this --rate or --speed the run would take decades. Raise it.")
+        raise InputError(f"At this {setting('rate')} or {setting('speed')} the run would take decades. Raise it.")
     if spacing_ns:
         arrivals = np.arange(rows, dtype=np.int64)
     np.multiply(arrivals, spacing_ns or stretch, out=arrivals, casting="unsafe")
@@ -74,7 +74,7 @@ def survey_trace(trace: TraceFile, load: Load) -> Survey:
     else:
         most = min(load.max_in_flight or rows, len(starts))
         at_once, likely_streams = min(most, _most_open(starts, starts)), min(most, _most_open(arrivals, ends))
-    return Survey(rows, models, order, conversations, stretch, spacing_ns, first_ns, at_once, likely_streams)
+    return TraceScan(rows, models, order, conversations, stretch, spacing_ns, first_ns, at_once, likely_streams)
 
 
 def count_over(trace: TraceFile, context_tokens: int, models: list[str | None] | None) -> tuple[int, int]:

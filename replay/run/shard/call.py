@@ -1,106 +1,93 @@
-"""One request, from its encoded body to its record. A transport tells it what happens on the wire."""
+"""One request, from its bytes to its record. A transport tells it what happens on the wire."""
 
 from collections.abc import Callable
 
-import msgspec
-import xxhash
+from xxhash import xxh3_128_hexdigest
 
-from replay.run.shard.messages import Plan, Row, Timing
 from replay.run.shard.schedule import Job
-from replay.trace.journal import Record
-from replay.wire.body import PATHS, build_body, endpoint_of
-from replay.wire.reply import Reply, message_in
-from replay.wire.sse import StreamError
+from replay.trace.outcome import Record, Status
+from replay.wire import Reply, StreamError, message_in
 
 _ERROR_BODY_BYTES = 1 << 16
 _MESSAGE_CHARACTERS = 1000
-_encode = msgspec.json.Encoder().encode
 
 
 class Call(Job):
-    """`scheduled_ns` and `released_ns` count from the start of the run; the other times are the monotonic clock's."""
+    """An `Exchange`. `scheduled_ns` and `released_ns` count from the start of the run; other times are monotonic."""
 
-    __slots__ = (
-        "_error_body",
-        "body",
-        "cause",
-        "end_ns",
-        "header_id",
-        "http_status",
-        "recorded",
-        "reply",
-        "request_id",
-        "route",
-        "said",
-        "sent_ns",
-        "stamp_error_ns",
-        "started_ns",
-        "status",
-    )
+    request_id: int = 0
+    origin: int = 0
+    request: bytes = b""
+    end_mark: bytes = b"[DONE]"
+    reply: Reply = None  # type: ignore[assignment]  # set with `request`
+    began_ns: int = 0  # when it was given to the transport
+    connect_ns: int = 0
+    sent_ns: int = 0
+    end_ns: int = 0
+    stamp_error_ns: int = 0
+    http_status: int = 0
+    status: Status | None = None  # set once, with `end_ns`
+    recorded: bool = False
+    cause: str = ""
+    said: bytes = b""  # the server's own words about a failure
 
-    def __init__(self, row: Row, plan: Plan) -> None:
-        super().__init__(row.position, row.arrival_ns, row.think_ns, row.after, row.last)
-        self.request_id = row.request_id
-        self.header_id = f"{plan.id_prefix}{row.request_id}"
-        self.route = PATHS[endpoint_of(row.request, plan.body)]
-        self.body = _encode(build_body(row.request, plan.body))
-        self.reply = Reply()
-        self.started_ns = self.sent_ns = self.end_ns = self.stamp_error_ns = self.http_status = 0
-        self.status: str | None = None  # set once, when it ends
-        self.cause = ""
-        self.said = b""  # the server's own words about a failure
-        self.recorded = False
-        self._error_body = b""
+    @property
+    def streaming(self) -> bool:
+        return bool(self.reply.chunk_ns)
 
     @property
     def heard_ns(self) -> int:
         """When its last token came, or else when it began."""
-        return self.reply.chunk_ns[-1] if self.reply.chunk_ns else self.started_ns
-
-    def receive(self, chunk: bytes, at_ns: int) -> bool:
-        """Takes bytes of the response's body, and may end the call. Returns as `Reply.feed` does."""
-        if self.http_status == 200:
-            try:
-                return self.reply.feed(chunk, at_ns)
-            except StreamError as error:
-                self.fail("stream_error", str(error), at_ns, error.said)
-        else:
-            self._error_body += chunk
-            if len(self._error_body) > _ERROR_BODY_BYTES:
-                self.finish(at_ns)
-        return False
-
-    def doubt(self, error_ns: int) -> None:
-        """A stamp just given may be late by this much."""
-        self.stamp_error_ns = max(self.stamp_error_ns, error_ns)
-
-    def finish(self, at_ns: int, cut: str | None = None) -> None:
-        """The response is over: whole, or `cut` short for the reason given."""
-        if self.status:
-            return
-        if self.http_status != 200:
-            return self.fail("http_error", f"HTTP {self.http_status}{self.cause}", at_ns, self._error_body)
-        try:
-            self.reply.close(at_ns)
-        except StreamError as error:
-            return self.fail("stream_error", f"{error} ({cut})" if cut else str(error), at_ns, error.said)
-        self.status, self.end_ns = "ok", at_ns
+        return self.reply.chunk_ns[-1] if self.reply.chunk_ns else self.sent_ns or self.began_ns
 
     def answered(self, http_status: int, location: str | None) -> None:
         self.http_status = http_status
         if location and http_status != 200:
             self.cause = f", a redirect to {location}"
 
+    def receive(self, body: bytes, at_ns: int, earliest_ns: int, exact: bool) -> None:
+        if self.http_status != 200:
+            self.said += body
+            return self.finish(at_ns) if len(self.said) > _ERROR_BODY_BYTES else None
+        try:
+            followed = self.reply.feed(body, at_ns)
+        except StreamError as error:
+            return self.fail(Status.STREAM_ERROR, str(error), at_ns, error.said)
+        if followed or (not exact and self.heard_ns == at_ns):
+            self._doubt(at_ns, earliest_ns)
+        if self.reply.done:
+            self.finish(at_ns)
+
+    def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: list[int]) -> bool:
+        followed = self.reply.feed_plain(bodies, at_ns)
+        for index in followed or ():
+            self._doubt(at_ns[index], earliest_ns[index])
+        return followed is not None
+
+    def finish(self, at_ns: int, cut: str | None = None) -> None:
+        """The response is over: whole, or `cut` short for the reason given."""
+        if self.status:
+            return
+        if self.http_status != 200:
+            return self.fail(Status.HTTP_ERROR, f"HTTP {self.http_status}{self.cause}", at_ns, self.said)
+        try:
+            self.reply.close(at_ns)
+        except StreamError as error:
+            return self.fail(Status.STREAM_ERROR, f"{error} ({cut})" if cut else str(error), at_ns, error.said)
+        self.status, self.end_ns = Status.OK, at_ns
+
     def lose(self, at_ns: int, cause: str, reused: bool) -> None:
-        """The connection ended before the response did."""
         if self.http_status:
             self.finish(at_ns, cause)
         elif reused:
-            self.fail("connect_error", f"a kept-alive connection ended with no answer ({cause})", at_ns)
+            self.fail(Status.CONNECT_ERROR, f"a kept-alive connection ended with no answer ({cause})", at_ns)
         else:
-            self.fail("stream_error", f"the server gave no HTTP answer ({cause})", at_ns)
+            self.fail(Status.STREAM_ERROR, f"the server gave no HTTP answer ({cause})", at_ns)
 
-    def fail(self, status: str, cause: str, at_ns: int, said: bytes = b"") -> None:
+    def unreachable(self, at_ns: int, cause: str, ours: bool) -> None:
+        self.fail(Status.CLIENT_ERROR if ours else Status.CONNECT_ERROR, cause, at_ns)
+
+    def fail(self, status: Status, cause: str, at_ns: int, said: bytes = b"") -> None:
         if not self.status:
             self.status, self.cause, self.end_ns, self.said = status, cause, at_ns, said
 
@@ -108,44 +95,35 @@ class Call(Job):
         said = message_in(self.said)
         return scrub(f"{self.cause}: {said}" if said else self.cause)[:_MESSAGE_CHARACTERS]
 
-    def record(self, origin_ns: int, scrub: Callable[[str], str], save_text: bool) -> Record:
+    def record(self, start_ns: int, scrub: Callable[[str], str], save_text: bool) -> Record:
         """The outcome; while it is in flight, what is to stand if nothing more is ever heard."""
+        # All of its delay but what the server made it wait for a connection is the client's own, and so is lag.
+        sent_ns = self.sent_ns - start_ns if self.sent_ns else None
+        started_ns = self.began_ns - start_ns if sent_ns is None else sent_ns - self.connect_ns
         record = Record(
-            self.status or "interrupted",
-            scheduled_ns=self.scheduled_ns,
-            released_ns=self.released_ns,
-            started_ns=self.started_ns - origin_ns,
-            sent_ns=self.sent_ns - origin_ns if self.sent_ns else None,
+            self.status or Status.INTERRUPTED, None, self.scheduled_ns, self.released_ns, started_ns, sent_ns
         )
         if not self.status:
             record.error = "in flight when the client died"
             return record
-        reply = self.reply
-        record.chunk_ns = chunks = [at_ns - origin_ns for at_ns in reply.chunk_ns]
+        reply, usage = self.reply, self.reply.usage
+        record.chunk_ns = chunks = [at_ns - start_ns for at_ns in reply.chunk_ns]
         if chunks:
             record.first_token_ns, record.last_token_ns = chunks[0], chunks[-1]
-        record.stamp_error_ns, record.end_ns = self.stamp_error_ns, self.end_ns - origin_ns
+        record.stamp_error_ns, record.end_ns = self.stamp_error_ns, self.end_ns - start_ns
         record.http_status = self.http_status or None
         if reply.finish_reason:
             record.finish_reason = scrub(reply.finish_reason.encode(errors="replace").decode())
-        record.server_input_tokens, record.server_output_tokens, record.cached_tokens = reply.token_counts()
-        if self.status != "ok":
+        record.server_input_tokens, record.server_output_tokens = usage.input_tokens, usage.output_tokens
+        record.cached_tokens = usage.cached_tokens
+        if self.status is not Status.OK:
             record.error = self.error(scrub)
-        if self.status == "ok" or chunks:
+        if self.status is Status.OK or chunks:
             text = reply.whole_text()
-            record.output_hash = xxhash.xxh3_128_hexdigest(text.encode())
+            record.output_hash = xxh3_128_hexdigest(text.encode())
             record.output_text = scrub(text) if save_text else None
         return record
 
-
-def timing_of(record: Record) -> Timing:
-    assert record.started_ns is not None and record.released_ns is not None and record.scheduled_ns is not None
-    timing = Timing(record.error, record.started_ns - record.released_ns)
-    if record.sent_ns is not None:
-        timing.wait_ns = record.sent_ns - record.scheduled_ns
-        if chunks := record.chunk_ns:
-            timing.ttft_ns, timing.e2e_ns = chunks[0] - record.sent_ns, chunks[-1] - record.sent_ns
-            tokens = record.server_output_tokens or len(chunks)
-            if tokens > 1 and chunks[-1] > chunks[0]:
-                timing.tpot_ns = (chunks[-1] - chunks[0]) // (tokens - 1)
-    return timing
+    def _doubt(self, at_ns: int, earliest_ns: int) -> None:
+        """Output that was stamped `at_ns` may have come as early as the other time."""
+        self.stamp_error_ns = max(self.stamp_error_ns, at_ns - max(earliest_ns, self.sent_ns))

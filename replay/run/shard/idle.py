@@ -6,7 +6,7 @@ from time import monotonic_ns
 
 
 @dataclass(slots=True)
-class Chore:
+class IdleTask:
     step: Callable[[], bool]  # does a little, and says whether there is more
     period_ns: int
     patience_ns: int  # how long it waits for a gap that it fits; then it takes the start of any
@@ -14,18 +14,18 @@ class Chore:
     cost_ns: int = 0  # what a step has lately taken, with a margin
 
 
-def do_chores(chores: list[Chore], next_send_ns: Callable[[], int], just_sent: bool) -> int:
-    """Takes a step of each chore that is due and fits before the next send. Returns when to be called again."""
+def do_idle_tasks(tasks: list[IdleTask], next_send_ns: Callable[[], int], just_sent: bool) -> int:
+    """Takes a step of each task that is due and fits before the next send. Returns when to be called again."""
     now_ns, send_ns = monotonic_ns(), next_send_ns()
-    again_ns = send_ns  # a chore that does not fit waits for the gap after that send
-    for chore in chores:
-        if now_ns >= chore.due_ns:
-            if now_ns + chore.cost_ns > send_ns and not (just_sent and now_ns > chore.due_ns + chore.patience_ns):
+    again_ns = send_ns  # a task that does not fit waits for the gap after that send
+    for task in tasks:
+        if now_ns >= task.due_ns:
+            if now_ns + task.cost_ns > send_ns and not (just_sent and now_ns > task.due_ns + task.patience_ns):
                 continue
-            more = chore.step()
+            more = task.step()
             began_ns, now_ns, send_ns = now_ns, monotonic_ns(), next_send_ns()
-            chore.cost_ns = max((now_ns - began_ns) * 3 // 2, chore.cost_ns * 15 // 16)
+            task.cost_ns = max((now_ns - began_ns) * 3 // 2, task.cost_ns * 15 // 16)
             if not more:
-                chore.due_ns = now_ns + chore.period_ns
-        again_ns = min(again_ns, chore.due_ns)
+                task.due_ns = now_ns + task.period_ns
+        again_ns = min(again_ns, task.due_ns)
     return again_ns

@@ -4,21 +4,23 @@ import contextlib
 from time import monotonic_ns
 from typing import Protocol
 
-from replay.net.transport import Transport, raise_file_limit
+from replay.net import Transport, open_transport
 from replay.run.shard.call import Call
-from replay.run.shard.idle import Chore, do_chores
-from replay.run.shard.messages import Plan, Route, Row, Stop, Update
-from replay.run.shard.recorder import Ledger
+from replay.run.shard.idle import IdleTask, do_idle_tasks
+from replay.run.shard.messages import Plan, Row, Update
+from replay.run.shard.recorder import Recorder
 from replay.run.shard.refusals import Refusals
 from replay.run.shard.schedule import NEVER, Schedule
+from replay.trace.outcome import Status, Stop, StopReason
+from replay.wire import APIS, api_of, encode_body
 
 _MS = 1_000_000
 _AHEAD_NS = 1000 * _MS  # bodies are encoded this long before they are due,
 _AHEAD_ROWS = 256  # or this many beyond the slots,
 _AHEAD_BYTES = 48 << 20  # as far as this allows
 _AHEAD_MOST_ROWS = 20_000
-_SENDS_IN_A_ROW = 128  # then replies are read, so that a long burst merges no stamps
-_LINGER_NS = 500 * _MS  # for the end of a response that has said [DONE]
+_SOON_NS = 100 * _MS
+_SENDS_IN_A_ROW = 128  # then a few replies are read
 _CONNECT_NS = 1000 * _MS  # the start waits this long at most for the first requests' connections
 
 
@@ -36,26 +38,16 @@ class Link(Protocol):
 
 
 def replay_shard(plan: Plan, link: Link) -> None:
-    raise_file_limit()
-    with contextlib.closing(_open_transport(plan.route)) as transport:
+    with contextlib.closing(open_transport(plan.route.transport, [plan.route.origin])) as transport:
         _Shard(plan, link, transport).run()
-
-
-def _open_transport(route: Route) -> Transport:
-    if route.transport == "kernel":
-        from replay.net.kernel.pool import KernelTransport
-
-        return KernelTransport(route)
-    from replay.net.portable import AiohttpTransport
-
-    return AiohttpTransport(route)
 
 
 class _Shard:
     def __init__(self, plan: Plan, link: Link, transport: Transport) -> None:
         self._plan, self._link, self._transport = plan, link, transport
         self._schedule: Schedule[Call] = Schedule(plan.slots, plan.closed_loop)
-        self._ledger = Ledger(plan)
+        self._recorder = Recorder(plan)
+        self._heads = {name: plan.route.head(api) for name, api in APIS.items()}
         self._refusals = Refusals(plan.route.target.scrub)
         self._in_flight: dict[Call, None] = {}
         self._origin_ns = 0
@@ -94,29 +86,29 @@ class _Shard:
 
     def _replay(self) -> None:
         transport, now_ns = self._transport, monotonic_ns()
-        chores = [
-            Chore(self._tend_connections, 2 * _MS, 10 * _MS, now_ns),
-            Chore(lambda: self._feed(self._elapsed_ns()), 10 * _MS, 100 * _MS, now_ns),
-            Chore(self._write_down, 5 * _MS, 100 * _MS, now_ns),
-            Chore(self._look_over_streams, 50 * _MS, 100 * _MS, now_ns),
-            Chore(self._report, 20 * _MS, 100 * _MS, now_ns),
+        tasks = [
+            IdleTask(self._tend_connections, 2 * _MS, 10 * _MS, now_ns),
+            IdleTask(lambda: self._feed(self._elapsed_ns()), 10 * _MS, 100 * _MS, now_ns),
+            IdleTask(self._write_down, 5 * _MS, 100 * _MS, now_ns),
+            IdleTask(self._look_over_streams, 50 * _MS, 100 * _MS, now_ns),
+            IdleTask(self._report, 20 * _MS, 100 * _MS, now_ns),
         ]
-        chores_ns, send_ns = now_ns, self._next_send_ns()
+        idle_ns, send_ns = now_ns, self._next_send_ns()
         while True:
             before_ns = monotonic_ns()
-            spun = transport.poll(send_ns, chores_ns)
+            spun = transport.poll(send_ns, idle_ns)
             now_ns = monotonic_ns()
             if spun:
-                self._ledger.spun_ns += now_ns - before_ns
+                self._recorder.spun_ns += now_ns - before_ns
             if transport.ended:
                 self._collect()
                 send_ns = self._next_send_ns()
             if just_sent := now_ns >= send_ns:
                 send_ns = self._send_due()
-            if now_ns >= chores_ns:
+            if now_ns >= idle_ns:
                 if not self._in_flight and (self._stop or not self._has_rows()):
                     return
-                chores_ns = do_chores(chores, self._next_send_ns, just_sent)
+                idle_ns = do_idle_tasks(tasks, self._next_send_ns, just_sent)
                 send_ns = self._next_send_ns()
 
     def _has_rows(self) -> bool:
@@ -136,19 +128,19 @@ class _Shard:
             if self._out_of_time(now_ns):
                 return NEVER
             call = self._schedule.pop()
-            call.started_ns = now_ns
-            self._held_bytes -= len(call.body)
+            call.began_ns = now_ns
+            self._held_bytes -= len(call.request)
             self._transport.send(call)
             self._in_flight[call] = None
-            self._ledger.changed.append(call)
+            self._recorder.unwritten.append(call)
             self._refusals.watch(call)
-        self._transport.catch_up()
+        self._transport.read_some()
         return self._next_send_ns()
 
     def _out_of_time(self, now_ns: int) -> bool:
         limit_ns = self._plan.duration_ns
         if limit_ns is not None and now_ns - self._origin_ns >= limit_ns and not self._stop:
-            self._stop = Stop("duration", f"--duration stopped the sending after {limit_ns / 1e9:g} s")
+            self._stop = Stop(StopReason.DURATION, f"--duration stopped the sending after {limit_ns / 1e9:g} s")
         return self._stop is not None
 
     def _collect(self) -> None:
@@ -156,16 +148,16 @@ class _Shard:
             call = self._transport.ended.popleft()
             del self._in_flight[call]
             failure = None
-            if call.status != "ok":
+            if call.status is not Status.OK:
                 failure = f"an earlier turn of its conversation, request {call.request_id}, ended as {call.status}"
                 if self._has_rows():
                     self._stop = self._stop or self._refusals.verdict()
             self._schedule.end(call, call.end_ns - self._origin_ns, failure)
-            self._ledger.changed.append(call)
+            self._recorder.unwritten.append(call)
 
-    def _abort(self, call: Call, status: str, cause: str, now_ns: int) -> None:
+    def _abort(self, call: Call, status: Status, cause: str, now_ns: int) -> None:
         """Ends a call from this side. One whose reply was already complete, or refused, keeps that outcome."""
-        if call.reply.done or call.http_status > 200 or (call.reply.complete and status == "timeout"):
+        if call.http_status > 200 or (call.reply.complete and status is Status.TIMEOUT):
             call.finish(now_ns)
         call.fail(status, cause, now_ns)
         self._transport.abort(call)
@@ -175,34 +167,37 @@ class _Shard:
         self._collect()
         cause = self._stop.message if self._stop else "the client failed"
         for call in self._in_flight:
-            self._abort(call, "interrupted", cause, monotonic_ns())
+            self._abort(call, Status.INTERRUPTED, cause, monotonic_ns())
         self._collect()
 
     def _wants_rows(self, elapsed_ns: int) -> bool:
-        held, slots = self._schedule.held, self._plan.slots
+        schedule, slots = self._schedule, self._plan.slots
         if self._fed_all or self._stop:
             return False
-        if self._schedule.starved:
-            return True
+        has_room = self._held_bytes < _AHEAD_BYTES and schedule.held < _AHEAD_MOST_ROWS
+        few_are_held = schedule.held < (slots or 0) + _AHEAD_ROWS
         if self._plan.closed_loop:
-            return held < (slots or 0) + _AHEAD_ROWS and self._held_bytes < _AHEAD_BYTES
+            return schedule.starved or (few_are_held and self._held_bytes < _AHEAD_BYTES)
         # Turns that wait for earlier ones can fill the buffer, and must not keep out conversations that are due.
-        if self._schedule.next_ns() > self._fed_to_ns <= elapsed_ns + 100 * _MS and len(self._in_flight) != slots:
+        unread_rows_may_be_due = self._fed_to_ns <= elapsed_ns + _SOON_NS
+        nothing_held_is_earlier = schedule.next_ns() > self._fed_to_ns
+        if unread_rows_may_be_due and nothing_held_is_earlier and len(self._in_flight) != slots:
             return True
-        if self._held_bytes >= _AHEAD_BYTES or held >= _AHEAD_MOST_ROWS:
-            return False
-        behind = slots is not None and self._fed_to_ns < elapsed_ns + 100 * _MS
-        return held < (slots or 0) + _AHEAD_ROWS or (not behind and self._fed_to_ns < elapsed_ns + _AHEAD_NS)
+        held_back_by_cap = slots is not None and unread_rows_may_be_due
+        return has_room and (few_are_held or (not held_back_by_cap and self._fed_to_ns < elapsed_ns + _AHEAD_NS))
 
-    # The chores. Each returns whether it has more to do.
+    # The idle tasks. Each returns whether it has more to do.
 
     def _feed(self, elapsed_ns: int) -> bool:
         """Fetches rows, or encodes those that the last step fetched."""
+        options = self._plan.body
         if self._fetched:
             for row in self._fetched:
-                call = Call(row, self._plan)
-                self._transport.encode(call)
-                self._held_bytes += len(call.body)
+                call = Call(row.position, row.arrival_ns, row.think_ns, row.after, row.last, request_id=row.request_id)
+                api, body = api_of(row.request, options), encode_body(row.request, options)
+                rest = f"{self._plan.id_prefix}{row.request_id}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+                call.request, call.reply = self._heads[api.name] + rest + body, api.reply(options)
+                self._held_bytes += len(call.request)
                 self._fed_to_ns = row.arrival_ns
                 self._schedule.add(call)
             self._fetched = []
@@ -219,9 +214,9 @@ class _Shard:
     def _write_down(self) -> bool:
         while self._schedule.skipped:
             call, why = self._schedule.skipped.popleft()
-            self._held_bytes -= len(call.body)
-            self._ledger.write_unsent(call, why)
-        return self._ledger.write_some(self._origin_ns)
+            self._held_bytes -= len(call.request)
+            self._recorder.write_unsent(call, why)
+        return self._recorder.write_some(self._origin_ns)
 
     def _look_over_streams(self) -> bool:
         """Counts the tokens on their way, and ends the calls that have waited too long."""
@@ -232,20 +227,16 @@ class _Shard:
         if self._overdue(now_ns):
             self._transport.catch_up()  # silence that is this process's own doing is not the server's
             for call in self._overdue(now_ns):
-                status, what = ("timeout", "token") if call.sent_ns else ("connect_error", "connection")
+                status, what = (Status.TIMEOUT, "token") if call.sent_ns else (Status.CONNECT_ERROR, "connection")
                 self._abort(call, status, f"no {what} for {self._plan.timeout_ns / 1e9:g} s (--timeout)", now_ns)
         return False
 
     def _overdue(self, now_ns: int) -> list[Call]:
-        silent_ns, lingering_ns = now_ns - self._plan.timeout_ns, now_ns - min(_LINGER_NS, self._plan.timeout_ns)
-        return [
-            call
-            for call in self._in_flight
-            if call.heard_ns < (lingering_ns if call.reply.done else silent_ns) and not call.status
-        ]
+        return [call for call in self._in_flight if call.heard_ns < now_ns - self._plan.timeout_ns and not call.status]
 
     def _report(self, done: bool = False) -> bool:
-        update = self._ledger.update(0 if done else self._streaming_tokens)
+        update = self._recorder.update()
+        update.streaming_tokens = 0 if done else self._streaming_tokens
         update.in_flight, update.unstamped_reads = len(self._in_flight), self._transport.unstamped_reads
         update.stop, update.done = self._stop, done
         if stop := self._link.report(update):

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
+from replay import net
+from replay.trace.outcome import Stop
 from replay.trace.rows import Request
-from replay.wire.body import BodyOptions
+from replay.wire import Api, BodyOptions
 from replay.wire.target import Target
 
 
@@ -19,6 +21,23 @@ class Route:
     proxy: str | None = None
     ca_pem: str | None = None  # the certificates themselves: another machine may not have the file
     insecure: bool = False
+
+    @property
+    def origin(self) -> net.Origin:
+        return net.Origin(self.target.origin, self.proxy, self.ca_pem, self.insecure)
+
+    def get(self, path: str, timeout_s: float) -> net.Answer:
+        try:
+            return net.get(self.origin, path, self.target.headers, timeout_s)
+        except net.Unreachable as error:
+            raise net.Unreachable(self.target.scrub(str(error))) from None
+
+    def head(self, api: Api) -> bytes:
+        """Of a request, up to the value of its X-Request-Id."""
+        target = self.target
+        own_host = {} if "host" in map(str.lower, target.headers) else {"Host": target.authority}
+        lines = [f"{name}: {value}\r\n" for name, value in (own_host | target.headers).items()]
+        return f"POST {target.path(api.path)} HTTP/1.1\r\n{''.join(lines)}X-Request-Id: ".encode()
 
 
 class Plan(msgspec.Struct, frozen=True, tag=True):
@@ -44,29 +63,19 @@ class Row(msgspec.Struct, gc=False, array_like=True):
     request: Request
 
 
-class Stop(msgspec.Struct, frozen=True, tag=True):
-    reason: str
-    message: str
-
-
-class Timing(msgspec.Struct, gc=False, array_like=True):
-    """A finished request in brief, for those who watch a run. Reports are made from the stored rows instead."""
-
-    error: str | None  # None if it was ok
-    lag_ns: int = 0
-    wait_ns: int = 0
-    ttft_ns: int | None = None
-    tpot_ns: int | None = None
-    e2e_ns: int | None = None
-
-
 class Update(msgspec.Struct, tag=True):
-    """A shard's news: `frames` and `timings` since its last update, and its state now."""
+    """A shard's news."""
 
+    # Since its last update.
     frames: bytes = b""  # for the journal
-    timings: list[Timing] = []
-    in_flight: int = 0
+    finished: int = 0
+    failed: int = 0
     tokens: int = 0
+    last_error: str = ""
+
+    # Now.
+    in_flight: int = 0
+    streaming_tokens: int = 0
     busy: float = 0.0
     unstamped_reads: int = 0
     stop: Stop | None = None  # why it has stopped sending
@@ -76,7 +85,7 @@ class Update(msgspec.Struct, tag=True):
 # Between processes, the above travel with these, as MessagePack behind a 32-bit length.
 
 
-class Rows(msgspec.Struct, tag=True):
+class Parcel(msgspec.Struct, tag=True):
     rows: msgspec.Raw  # a list of Row, or None after the last; decoded only when the shard wants them
 
 
@@ -84,12 +93,16 @@ class Start(msgspec.Struct, tag=True):
     at_ns: int  # on the worker's clock
 
 
+class Halt(msgspec.Struct, tag=True):
+    stop: Stop
+
+
 class Ready(msgspec.Struct, tag=True):
     pass
 
 
 class Taken(msgspec.Struct, tag=True):
-    """So many `Rows` have been used, which makes room for as many more."""
+    """So many parcels have been used, which makes room for as many more."""
 
     count: int
 
@@ -98,7 +111,7 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-ToWorker = Plan | Rows | Start | Stop
+ToWorker = Plan | Parcel | Start | Halt
 ToDriver = Ready | Taken | Update | Failed
 
 

@@ -9,8 +9,22 @@ import msgspec
 
 from replay.errors import ReplayError
 from replay.run.shard.loop import replay_shard
-from replay.run.shard.messages import Failed, Plan, Ready, Row, Rows, Start, Stop, Taken, ToWorker, Update, pack, unpack
+from replay.run.shard.messages import (
+    Failed,
+    Halt,
+    Parcel,
+    Plan,
+    Ready,
+    Row,
+    Start,
+    Taken,
+    ToWorker,
+    Update,
+    pack,
+    unpack,
+)
 from replay.run.shard.pipe import Lost, Pipe, wait_for_any
+from replay.trace.outcome import Stop, StopReason
 
 _decode = msgspec.msgpack.Decoder(ToWorker).decode
 _decode_rows = msgspec.msgpack.Decoder(list[Row] | None).decode
@@ -22,7 +36,7 @@ class _PipeLink:
         self.stop: Stop | None = None
         self._pipe = pipe
         self._incoming = bytearray()
-        self._rows: deque[Rows] = deque()
+        self._rows: deque[Parcel] = deque()
         self._taken = 0
         self._ready = False
         self._start_ns: int | None = None
@@ -35,12 +49,12 @@ class _PipeLink:
             match message:
                 case Plan():
                     self.plan = message
-                case Rows():
+                case Parcel():
                     self._rows.append(message)
                 case Start():
                     self._start_ns = message.at_ns
-                case Stop():
-                    self.stop = message
+                case Halt():
+                    self.stop = message.stop
 
     def rows(self) -> list[Row] | None:
         self.exchange()
@@ -65,7 +79,7 @@ def serve(fd: int) -> None:
     link = _PipeLink(pipe)
 
     def stop(signal_number: int, frame: object) -> None:
-        link.stop = Stop("interrupted", "stopped by SIGTERM")
+        link.stop = Stop(StopReason.INTERRUPTED, "stopped by SIGTERM")
 
     signal.signal(signal.SIGTERM, stop)
     with contextlib.suppress(Lost):  # without a driver there is nobody to tell

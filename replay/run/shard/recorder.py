@@ -3,46 +3,48 @@
 from collections import deque
 from time import monotonic_ns, thread_time_ns
 
-from replay.run.shard.call import Call, timing_of
-from replay.run.shard.messages import Plan, Timing, Update
-from replay.trace.journal import Kind, Record, frame
+from replay.run.shard.call import Call
+from replay.run.shard.messages import Plan, Update
+from replay.trace.journal import Kind, frame
+from replay.trace.outcome import Record, Status
 
 
-class Ledger:
+class Recorder:
     def __init__(self, plan: Plan) -> None:
-        self.changed: deque[Call] = deque()  # calls that have started or ended since they were last written down
+        self.unwritten: deque[Call] = deque()  # calls that have ended, or have been in flight for a while
         self.spun_ns = 0  # CPU time spent only on being awake for a send, which a busier shard would use for work
         self._scrub, self._save_text = plan.route.target.scrub, plan.save_text
         self._frames: list[bytes] = []
-        self._timings: list[Timing] = []
-        self._tokens = 0
+        self._news = Update()
         self._busiest = 0.0
         self._second = (monotonic_ns(), thread_time_ns())
 
-    def write_some(self, origin_ns: int) -> bool:
+    def write_some(self, start_ns: int) -> bool:
         """True while calls are left. A backlog is worked off in longer steps."""
-        for _ in range(min(len(self.changed), 4 + len(self.changed) // 64)):
-            call = self.changed.popleft()
+        news, calls = self._news, self.unwritten
+        for _ in range(min(len(calls), 4 + len(calls) // 16)):
+            call = calls.popleft()
             if call.recorded:
                 continue
-            record = call.record(origin_ns, self._scrub, self._save_text)
+            record = call.record(start_ns, self._scrub, self._save_text)
             self._frames.append(frame(Kind.RECORD, record, call.position))
-            if call.status:
+            if call.status and call.status is not Status.INTERRUPTED:
                 call.recorded = True
-                self._tokens += record.server_output_tokens or len(call.reply.chunk_ns)
-                if call.status != "interrupted":
-                    self._timings.append(timing_of(record))
-        return bool(self.changed)
+                news.finished += 1
+                news.tokens += record.server_output_tokens or len(call.reply.chunk_ns)
+                if record.error:
+                    news.failed, news.last_error = news.failed + 1, record.error
+        return bool(calls)
 
     def write_unsent(self, call: Call, why: str) -> None:
-        self._frames.append(frame(Kind.RECORD, Record("unsent", why), call.position))
+        self._frames.append(frame(Kind.RECORD, Record(Status.UNSENT, why), call.position))
 
-    def update(self, streaming_tokens: int) -> Update:
+    def update(self) -> Update:
         """The news since the last update."""
         now_ns, cpu_ns = monotonic_ns(), thread_time_ns() - self.spun_ns
         share = max(0, cpu_ns - self._second[1]) / max(1, now_ns - self._second[0])
         if now_ns - self._second[0] >= 1_000_000_000:
             self._busiest, self._second = max(self._busiest, share), (now_ns, cpu_ns)
-        frames, timings = b"".join(self._frames), self._timings
-        self._frames, self._timings = [], []
-        return Update(frames, timings, tokens=self._tokens + streaming_tokens, busy=self._busiest or share)
+        news, self._news = self._news, Update()
+        news.frames, news.busy, self._frames = b"".join(self._frames), self._busiest or share, []
+        return news

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from replay.errors import as_flag, setting, spell
 from replay.run.shard.call import Call
-from replay.run.shard.messages import Stop
+from replay.trace.outcome import Stop, StopReason
 from replay.wire import message_in
 
 _FIRST = 10
@@ -58,4 +58,6 @@ class Refusals:
             return None
         first = self._first[0]
         error, advice = first.error(self._scrub).rstrip("."), advice_for(first.http_status, message_in(first.said))
-        return Stop("refused", f"The first {_FIRST} requests were all refused: {error}. {spell(advice, as_flag)}")
+        return Stop(
+            StopReason.REFUSED, f"The first {_FIRST} requests were all refused: {error}. {spell(advice, as_flag)}"
+        )

@@ -4,17 +4,19 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Generic, TypeVar
 
+import msgspec
+
 NEVER = 2**62
 
 
-class Job:
-    __slots__ = ("after", "arrival_ns", "last", "position", "released_ns", "scheduled_ns", "think_ns")
-
-    def __init__(self, position: int, arrival_ns: int, think_ns: int = 0, after: int = -1, last: bool = True) -> None:
-        self.position, self.arrival_ns, self.think_ns = position, arrival_ns, think_ns
-        self.after = after  # the position of the turn before, or -1
-        self.last = last  # no turn follows
-        self.scheduled_ns = self.released_ns = 0
+class Job(msgspec.Struct, eq=False, gc=False):
+    position: int
+    arrival_ns: int
+    think_ns: int = 0
+    after: int = -1  # the position of the turn before
+    last: bool = True  # no turn follows
+    scheduled_ns: int = 0
+    released_ns: int = 0
 
 
 J = TypeVar("J", bound=Job)

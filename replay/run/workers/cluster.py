@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, setting
 from replay.run.shard.pipe import Child, Lost, wait_for_any
-from replay.run.workers.pool import Crew
+from replay.run.workers.pool import WorkerPool
 from replay.version import __version__
 
 _PINGS = 20
@@ -107,7 +107,7 @@ def connected(address: str) -> Iterator[int]:
         try:
             import ray
         except ImportError:
-            raise InputError("--ray needs Ray. Install replay with its `ray` extra: pip install '.[ray]'") from None
+            raise InputError(f"{setting('ray')} needs Ray. Install it: pip install '.[ray]'") from None
         if not ray.is_initialized():
             if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
@@ -160,7 +160,7 @@ def _join(ray: Any, address: str) -> None:
 
 
 @contextlib.contextmanager
-def ray_crew(count: int, cores: int) -> Iterator[Crew]:
+def ray_pool(count: int, cores: int) -> Iterator[WorkerPool]:
     import ray
 
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -188,7 +188,9 @@ def ray_crew(count: int, cores: int) -> Iterator[Crew]:
         def wait() -> None:
             time.sleep(_RELAY_S / 5)
 
-        yield Crew(workers, wait, cores, 250_000_000, lambda: max(each.clock_uncertainty_ns() for each in workers))
+        yield WorkerPool(
+            workers, wait, cores, 250_000_000, lambda: max(each.clock_uncertainty_ns() for each in workers)
+        )
     finally:
         for actor in actors:
             ray.kill(actor)

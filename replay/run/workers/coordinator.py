@@ -1,14 +1,14 @@
-"""The driver's side of a run: hands out rows, takes in the shards' news, and decides when all must stop."""
+"""The driver's side of a run: hands out rows, journals the shards' news, and decides when all must stop."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from replay.errors import InputError
-from replay.run.plan.feed import Feed
-from replay.run.shard.messages import Row, Stop, Timing, Update
-
-_LOCAL_STOPS = ("duration",)  # each shard comes to these by itself, and lets its requests finish
+from replay.run.plan import Feed
+from replay.run.shard import Row, Update
+from replay.trace.journal import Journal, Kind, decode_record, frame, frames, journal_path
+from replay.trace.outcome import Record, Status, Stop, StopReason
 
 
 @dataclass
@@ -20,7 +20,17 @@ class Progress:
     in_flight: int = 0
     tokens: int = 0
     last_error: str = ""
-    timings: list[Timing] = field(default_factory=list)  # of the requests that finished since the last call
+    frames: bytes = b""
+
+    def records(self, most: int | None = None) -> list[Record]:
+        """Of the requests that have finished since the last call, or of the first so many."""
+        records: list[Record] = []
+        for _, _, start, end in frames(self.frames):
+            if len(records) == most:
+                break
+            if (record := decode_record(self.frames[start:end])).status not in (Status.INTERRUPTED, Status.UNSENT):
+                records.append(record)
+        return records
 
 
 @dataclass(frozen=True)
@@ -31,18 +41,15 @@ class Watcher:
     progress: Callable[[Progress], Stop | None] = lambda progress: None  # a Stop ends the run
 
 
-class Hub:
-    def __init__(
-        self, feed: Feed, shards: int, total: int, watcher: Watcher, keep: Callable[[bytes], Stop | None]
-    ) -> None:
+class Coordinator:
+    def __init__(self, feed: Feed, shards: int, total: int, watcher: Watcher, journal: Journal | None) -> None:
         self.stop: Stop | None = None  # all shards must end now
-        self.local_stop: Stop | None = None
-        self.bad_input: InputError | None = None
+        self.out_of_time: Stop | None = None  # each shard comes to this by itself, and lets its requests finish
         self.latest = [Update() for _ in range(shards)]
         self.start_ns: int | None = None
-        self.on_start: Callable[[int], None] = lambda unix_ns: None
         self.progress = Progress(total)
-        self._feed, self._watcher, self._keep = feed, watcher, keep
+        self._feed, self._watcher, self._journal = feed, watcher, journal
+        self._finished_tokens = 0
 
     def halt(self, stop: Stop | None) -> None:
         self.stop = self.stop or stop
@@ -51,49 +58,57 @@ class Hub:
         try:
             return self._feed.rows_for(shard)
         except InputError as error:
-            self.bad_input = error
-            self.halt(Stop("bad_trace", str(error)))
+            self.halt(Stop(StopReason.BAD_TRACE, str(error)))
             return None
 
     def start(self, lead_ns: int) -> int:
         """Sets the start a little ahead, and gives it on this machine's monotonic clock."""
         self.start_ns, unix_ns = time.monotonic_ns() + lead_ns, time.time_ns() + lead_ns
-        self.on_start(unix_ns)
+        self.halt(self.keep(frame(Kind.METADATA, {"started_unix_ns": unix_ns})))
         return self.start_ns
+
+    def keep(self, data: bytes) -> Stop | None:
+        """A journal that cannot be written is a reason to stop, not an exception in the middle of a send."""
+        if self._journal:
+            try:
+                self._journal.append(data)
+            except OSError as error:
+                path = journal_path(self._journal.result)
+                return Stop(StopReason.JOURNAL_FAILED, f"{path} could not be written ({error.strerror})")
+        return None
 
     def take(self, shard: int, update: Update) -> None:
         self.latest[shard] = update
-        self.halt(self._keep(update.frames))
-        if update.stop and update.stop.reason in _LOCAL_STOPS:
-            self.local_stop = update.stop
+        self.halt(self.keep(update.frames))
+        if update.stop and update.stop.reason is StopReason.DURATION:
+            self.out_of_time = update.stop
         elif update.stop and not update.in_flight:
             self.halt(update.stop)
         if self.start_ns is None:
             return
+        self._finished_tokens += update.tokens
         progress = self.progress
         progress.elapsed_s = max(0, time.monotonic_ns() - self.start_ns) / 1e9
-        progress.finished += len(update.timings)
-        errors = [timing.error for timing in update.timings if timing.error]
-        progress.failed += len(errors)
-        progress.last_error = errors[-1] if errors else progress.last_error
+        progress.finished += update.finished
+        progress.failed += update.failed
+        progress.last_error, progress.frames = update.last_error or progress.last_error, update.frames
         progress.in_flight = sum(each.in_flight for each in self.latest)
-        progress.tokens = sum(each.tokens for each in self.latest)
-        progress.timings = update.timings
+        progress.tokens = self._finished_tokens + sum(each.streaming_tokens for each in self.latest)
         self.halt(self._watcher.progress(progress))
 
 
 class DirectLink:
     """The link of a shard in the driver's own process."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
     def rows(self) -> list[Row] | None:
-        return self._hub.rows_for(0)
+        return self._coordinator.rows_for(0)
 
     def start_ns(self) -> int:
-        return self._hub.start(lead_ns=3_000_000)
+        return self._coordinator.start(lead_ns=3_000_000)
 
     def report(self, update: Update) -> Stop | None:
-        self._hub.take(0, update)
-        return self._hub.stop
+        self._coordinator.take(0, update)
+        return self._coordinator.stop
