@@ -22,6 +22,7 @@ class Job:
     cached_tokens: int = 0
     prefilled: int = 0
     generated: int = 0
+    ended: bool = False
     advanced: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def progress(self) -> AsyncIterator[int]:
@@ -32,6 +33,11 @@ class Job:
             self.advanced.clear()
             new, taken = self.generated - taken, self.generated
             yield new
+
+    async def finished(self) -> None:
+        while not self.ended:
+            await self.advanced.wait()
+            self.advanced.clear()
 
 
 class Batcher:
@@ -54,7 +60,7 @@ class Batcher:
         finally:
             if job in self.running:
                 self.running.remove(job)
-            elif not job.generated:
+            elif not job.ended:
                 self.waiting.remove(job)
 
     def cache_usage(self) -> float:
@@ -102,7 +108,9 @@ class Batcher:
             if not job.generated:
                 self._cache.store(job.blocks)
                 self.prompt_tokens_total += job.prompt_tokens
-            job.generated += 1
-            self.generated_total += 1
+            if job.output_tokens:
+                job.generated += 1
+                self.generated_total += 1
+            job.ended = job.generated == job.output_tokens
             job.advanced.set()
-        self.running = [job for job in self.running if job.generated < job.output_tokens]
+        self.running = [job for job in self.running if not job.ended]

@@ -1,9 +1,10 @@
 """Reads a request's body, and decides what the model will answer."""
 
 import random
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,6 +12,7 @@ from replay.sim.settings import Settings
 
 VOCABULARY = ("the", "a", "of", "and", "to", "in", "river", "stone", "light", "runs", "holds", "slow", "over", "under")
 NATURAL_TOKENS = (16, 256)  # where a reply ends by itself
+IMAGE_TOKENS = 256  # whatever its size
 
 Length = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -21,16 +23,20 @@ class Refusal(Exception):
         self.status = status
 
 
+class Source(msgspec.Struct):
+    url: str = ""
+    data: str = ""
+
+
 class Part(msgspec.Struct):
+    """A message, an item or a block of any of the APIs, as far as it holds something to count."""
+
     text: str = ""
-
-
-class Message(msgspec.Struct):
-    role: str
-    content: str | list[Part] | None = None
-
-    def text(self) -> str:
-        return " ".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+    content: "str | list[Part] | None" = None
+    output: "str | list[Part] | None" = None
+    image_url: str | Source | None = None
+    source: Source | None = None
+    type: str = ""
 
 
 class StreamOptions(msgspec.Struct):
@@ -41,32 +47,43 @@ class Body(msgspec.Struct):
     """The fields that matter here; all others are ignored."""
 
     model: str | None = None
-    messages: list[Message] | None = None
+    messages: list[Part] | None = None
     prompt: str | None = None
+    system: str | list[Part] | None = None
+    instructions: str | None = None
+    input: str | list[str | Part] | None = None
+    query: str | None = None
+    documents: list[str | Part] | None = None
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
+    max_output_tokens: Length | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
     n: Literal[1] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    dimensions: Annotated[int, msgspec.Meta(ge=1, le=8192)] = 256
+    encoding_format: Literal["float", "base64"] = "float"
+    top_n: Length | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    chat: bool
+    body: Body
     model: str
     prompt: list[str]
-    cache_salt: str | None
-    stream: bool
-    stream_usage: bool
-    output: Iterator[str]
-    output_tokens: int
-    finish_reason: str
 
 
-def read_request(data: bytes, chat: bool, settings: Settings) -> Request:
+@dataclass(frozen=True)
+class Output:
+    words: Iterator[str]
+    tokens: int
+    at_limit: bool
+
+
+def read_request(data: bytes, needs: tuple[str, ...], settings: Settings) -> Request:
+    """`needs` are the fields that hold this route's prompt."""
     try:
         body = msgspec.json.decode(data, type=Body)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -74,39 +91,40 @@ def read_request(data: bytes, chat: bool, settings: Settings) -> Request:
     model = body.model or settings.models[0]
     if model not in settings.models:
         raise Refusal(404, f"The model `{model}` does not exist. This server has: {', '.join(settings.models)}.")
+    for name in needs:
+        if getattr(body, name) in (None, []):
+            raise Refusal(400, f"This endpoint needs `{name}`, with something in it.")
+    return Request(body, model, tokens_of([body.system, body.instructions, *(getattr(body, name) for name in needs)]))
 
-    prompt = _prompt(body, chat)
-    room = settings.context_tokens - len(prompt)
-    limit = body.max_completion_tokens or body.max_tokens or max(room, 1)
-    if limit > room:
+
+def decide_output(request: Request, settings: Settings) -> Output:
+    body, room = request.body, settings.context_tokens - len(request.prompt)
+    limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens or max(room, 1)
+    check_context(len(request.prompt), limit, settings)
+    chance = random.Random(" ".join(request.prompt))
+    natural = max(chance.randint(*NATURAL_TOKENS), body.min_tokens)
+    length = limit if body.ignore_eos else min(natural, limit)
+    return Output((" " + chance.choice(VOCABULARY) for _ in range(length)), length, length == limit)
+
+
+def check_context(prompt_tokens: int, output_tokens: int, settings: Settings) -> None:
+    if prompt_tokens + output_tokens > settings.context_tokens:
         raise Refusal(
             400,
             f"This model's maximum context length is {settings.context_tokens} tokens, but the request needs "
-            f"{len(prompt) + limit}: {len(prompt)} of prompt and {limit} of output.",
+            f"{prompt_tokens + output_tokens}: {prompt_tokens} of prompt and {output_tokens} of output.",
         )
 
-    chance = random.Random(" ".join(prompt))
-    natural = max(chance.randint(*NATURAL_TOKENS), body.min_tokens)
-    length = limit if body.ignore_eos else min(natural, limit)
-    return Request(
-        chat=chat,
-        model=model,
-        prompt=prompt,
-        cache_salt=body.cache_salt,
-        stream=bool(body.stream),
-        stream_usage=bool(body.stream_options and body.stream_options.include_usage),
-        output=(" " + chance.choice(VOCABULARY) for _ in range(length)),
-        output_tokens=length,
-        finish_reason="length" if length == limit else "stop",
-    )
 
-
-def _prompt(body: Body, chat: bool) -> list[str]:
-    """One token a word, and no chat template."""
-    if chat and body.messages:
-        return [word for message in body.messages for word in message.text().split()]
-    if not chat and body.prompt is not None:
-        return body.prompt.split()
-    raise Refusal(
-        400, "This endpoint needs `messages`, with at least one." if chat else "This endpoint needs `prompt`."
-    )
+def tokens_of(value: str | Part | Sequence[Any] | None) -> list[str]:
+    """One token a word, and no chat template. An image's tokens are the same only for the same image."""
+    if not value:
+        return []
+    if isinstance(value, str):
+        return value.split()
+    if not isinstance(value, Part):
+        return [token for item in value for token in tokens_of(item)]
+    if image := value.image_url or value.source:
+        data = image if isinstance(image, str) else image.url or image.data
+        return [f"<image {zlib.crc32(data.rpartition(',')[2].encode())}>"] * IMAGE_TOKENS
+    return [] if value.type == "reasoning" else tokens_of(value.text or value.content or value.output)

@@ -1,54 +1,86 @@
 """The HTTP API."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
+import msgspec
 from aiohttp import web
 
+from replay.sim import scores
 from replay.sim.batcher import Batcher, Job
 from replay.sim.cache import blocks_of
-from replay.sim.reply import Reply
-from replay.sim.request import Refusal, read_request
+from replay.sim.reply import Chat, Completion, Json, Message, Reply, Response
+from replay.sim.request import Output, Refusal, Request, check_context, decide_output, read_request, tokens_of
 
 MAX_BODY_BYTES = 256 << 20
+Handler = Callable[[Batcher, Request, web.Request], Awaitable[web.StreamResponse]]
 
 
 def application(batcher: Batcher) -> web.Application:
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.router.add_post("/v1/chat/completions", partial(_generate, batcher, True))
-    app.router.add_post("/v1/completions", partial(_generate, batcher, False))
+    for path, needs, handler in (
+        ("chat/completions", ("messages",), partial(_generate, Chat)),
+        ("completions", ("prompt",), partial(_generate, Completion)),
+        ("responses", ("input",), partial(_generate, Response)),
+        ("messages", ("messages",), partial(_generate, Message)),
+        ("embeddings", ("input",), partial(_score, scores.embeddings)),
+        ("rerank", ("query", "documents"), partial(_score, scores.ranks)),
+    ):
+        app.router.add_post(f"/v1/{path}", partial(_answer, batcher, needs, handler))
     app.router.add_get("/v1/models", partial(_models, batcher))
     app.router.add_get("/metrics", partial(_metrics, batcher))
     app.router.add_get("/health", _health)
     return app
 
 
-async def _generate(batcher: Batcher, chat: bool, http: web.Request) -> web.StreamResponse:
+async def _answer(batcher: Batcher, needs: tuple[str, ...], handler: Handler, http: web.Request) -> web.StreamResponse:
     try:
-        request = read_request(await http.read(), chat, batcher.settings)
+        return await handler(batcher, read_request(await http.read(), needs, batcher.settings), http)
     except Refusal as refusal:
         error = {"message": str(refusal), "type": "invalid_request_error", "code": refusal.status}
-        return web.json_response({"error": error}, status=refusal.status)
-    blocks = blocks_of(request.prompt, scope=(request.model, request.cache_salt))
-    job, reply = Job(len(request.prompt), request.output_tokens, blocks), Reply(request)
+        return web.json_response({"type": "error", "error": error}, status=refusal.status)
+
+
+async def _generate(
+    kind: Callable[[Request, Output, Job], Reply], batcher: Batcher, request: Request, http: web.Request
+) -> web.StreamResponse:
+    output = decide_output(request, batcher.settings)
+    job = Job(len(request.prompt), output.tokens, blocks_of(request.prompt, (request.model, request.body.cache_salt)))
+    reply = kind(request, output, job)
     with batcher.queued(job):
-        if request.stream:
+        if request.body.stream:
             return await _stream(http, job, reply)
-        async for _ in job.progress():
-            pass
-        return web.json_response(reply.whole(job.cached_tokens))
+        await job.finished()
+    return web.json_response(reply.whole("".join(output.words)))
 
 
 async def _stream(http: web.Request, job: Job, reply: Reply) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     with suppress(ConnectionError):  # the client left
         await response.prepare(http)
-        opening = reply.opening()
+        words: list[str] = []
         async for count in job.progress():
-            await response.write(opening + reply.tokens(count))
-            opening = b""
-        await response.write_eof(reply.closing(job.cached_tokens))
+            opening, new = b"" if words else reply.opening(), list(islice(reply.output.words, count))
+            words += new
+            await response.write(opening + b"".join(map(reply.token, new)))
+        await response.write_eof(reply.closing("".join(words)))
     return response
+
+
+async def _score(
+    results: Callable[[Request], Json], batcher: Batcher, request: Request, _: web.Request
+) -> web.StreamResponse:
+    """It ends with the step that computes the last of its prompt, and leaves nothing in the cache."""
+    longest = max(len(tokens_of([request.body.query, text])) for text in scores.texts_of(request))
+    check_context(longest, 0, batcher.settings)
+    tokens = len(request.prompt)
+    job = Job(tokens, 0, [])
+    with batcher.queued(job):
+        await job.finished()
+    reply = {"model": request.model, **results(request), "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
 
 
 async def _models(batcher: Batcher, _: web.Request) -> web.Response:

@@ -66,13 +66,16 @@ def test_a_reply_that_is_not_forced_ends_by_itself(url):
     assert reply["choices"][0]["finish_reason"] == "stop"
 
 
-def test_content_parts_count_and_tool_calls_are_tolerated(url):
+def test_text_parts_and_images_count_and_tool_calls_are_tolerated(url):
     messages = [
-        {"role": "user", "content": [{"type": "text", "text": "one two"}, {"type": "image_url", "image_url": {}}]},
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "one two"}, {"type": "image_url", "image_url": {"url": "a"}}],
+        },
         {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": {"name": "f"}}]},
         {"role": "tool", "tool_call_id": "1", "content": "three"},
     ]
-    assert post(url, CHAT, messages=messages, tools=[])["usage"]["prompt_tokens"] == 3
+    assert post(url, CHAT, messages=messages, tools=[])["usage"]["prompt_tokens"] == 3 + 256
 
 
 def test_the_context_holds_its_last_token_and_no_more(url):
@@ -130,3 +133,21 @@ def test_salts_and_models_share_no_cache(url):
 def test_a_full_cache_evicts_what_was_least_recently_used():
     with simulated_server(**FREE, cache_tokens=64) as url:
         assert [cached(url, words(33, stem)) for stem in "abacab"] == [0, 0, 32, 0, 32, 0]
+
+
+def test_only_the_same_image_is_found_in_the_cache(url):
+    def cached_of(data):
+        parts = [{"image_url": {"url": f"data:image/png;base64,{data}"}}, {"text": "what"}]
+        usage = post(url, CHAT, messages=[{"role": "user", "content": parts}], max_tokens=1)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_of(data) for data in ("QQ==", "Qg==", "QQ==")] == [0, 0, 256]
+
+
+def test_rerank_gives_the_best_first_and_generates_nothing(url):
+    before = metrics(url)
+    reply = post(url, "/v1/rerank", query="a b", documents=["c", "d e", "f"], top_n=2)
+    first, second = (result["relevance_score"] for result in reply["results"])
+    after = metrics(url)
+    assert first > second and reply["usage"]["prompt_tokens"] == 6
+    assert [after[key] - before[key] for key in ("prompt_tokens_total", "generation_tokens_total")] == [6, 0]
