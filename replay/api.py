@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.analyze.diff import comparison as diffing
+from replay.analyze import diff as diffing
 from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
 from replay.compile import trace as compiling
@@ -105,7 +105,7 @@ def diff(
     """What `replay diff --json` prints. Each side is a result or a folder of repeats."""
     limits = [max_regression] if isinstance(max_regression, str) else max_regression
     with _as_file(a) as path_a, _as_file(b) as path_b:
-        return diffing.diff(path_a, path_b, slo=slo, max_regression=limits, allow_different=allow_different)
+        return diffing.diff(path_a, path_b, slo=slo, max_regression=limits, allow_different=allow_different).as_json()
 
 
 def _note(message: str) -> None:

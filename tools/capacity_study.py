@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay.study.level import Level
+from replay.analyze.capacity import Level
 from replay.study.search import MOST_RUNS, Bracket, next_rate
 from tests.study.queues import random_queue
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from scipy.stats import binomtest
 
-from replay.analyze.diff.comparison import diff
+from replay.analyze.diff import diff
 from replay.analyze.diff.verdicts import HEADLINE
 from replay.trace.schema import RESULT_SCHEMA
 
@@ -66,8 +66,8 @@ def headline_verdicts(runs: int, slow_down: float, random: np.random.Generator) 
             side.mkdir()
             for index in range(runs):
                 write_run(side / f"{index}.parquet", change, random)
-        metrics = diff(*sides)["metrics"]
-    return {key: metrics[key]["verdict"] for key in HEADLINE}
+        changes = diff(*sides).changes
+    return {metric.key: changes[metric].verdict for metric in HEADLINE}
 
 
 def main() -> int:
@@ -76,7 +76,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    print(f"| Runs a side | B slower by | Counted | In any (95% interval) | {' | '.join(HEADLINE)} |")
+    print("| Runs a side | B slower by | Counted | In any (95% interval)", *(m.label for m in HEADLINE), "", sep=" | ")
     print("|---" * (4 + len(HEADLINE)) + "|")
     rates = {}
     for index, (runs, slow_down) in enumerate(SCENARIOS):
@@ -89,7 +89,7 @@ def main() -> int:
         rates[runs, slow_down] = rate = hits["any"] / options.trials
         low, high = binomtest(hits["any"], options.trials).proportion_ci()
         cells = [str(runs), f"{slow_down:.0%}", " or ".join(counted), f"{rate:.1%} ({low:.1%} to {high:.1%})"]
-        print(f"| {' | '.join(cells + [f'{hits[key] / options.trials:.1%}' for key in HEADLINE])} |", flush=True)
+        print(f"| {' | '.join(cells + [f'{hits[each.key] / options.trials:.1%}' for each in HEADLINE])} |", flush=True)
     return 0 if rates[5, 0.0] <= 0.05 and rates[5, 0.05] >= 0.9 else 1
 
 

@@ -84,7 +84,7 @@ def url(data: bytes) -> None:
 def limits(data: bytes) -> None:
     text = data.decode(errors="surrogateescape")
     with contextlib.suppress(InputError):
-        parse_limits([text], ["p99_ttft_ms"])
+        parse_limits([text], False)
     slo = Slo.parse(text)
     assert str(Slo.parse(str(slo))) == str(slo)
 

@@ -26,11 +26,11 @@ def demo(
     ),
 ) -> None:
     """See it all work offline: one trace, two simulated servers, and their diff."""
-    from replay.analyze.diff.comparison import diff
+    from replay.analyze.diff import diff
     from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
     from replay.compile.trace import compile_trace
-    from replay.render.diff import caveats_in, metrics_table
+    from replay.render.diff import metrics_table
     from replay.render.terminal import print_caveats, print_line, print_table
     from replay.run import run
     from replay.settings import Settings
@@ -65,8 +65,8 @@ def demo(
         document = diff(*results.values())
         print_table(metrics_table(document))
         print_line()
-        print_caveats(caveats_in(document))
-        print_line(document["conclusion"], "bold")
+        print_caveats(document.warnings)
+        print_line(document.conclusion, "bold")
         with folder.making(page):
             write_diff_html(document, page)
     print_line(f"\nOpen {page} for the charts.")

@@ -1,7 +1,7 @@
 """`replay diff`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,9 @@ from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, MaxRegression, Slo, option
 from replay.cli.report import check_outputs, write_text
 from replay.errors import InputError
+
+if TYPE_CHECKING:
+    from replay.analyze.diff import Diff
 
 app = typer.Typer()
 
@@ -28,33 +31,34 @@ def diff(
     force: Force = False,
 ) -> None:
     """Say whether B is slower than A, by how much, where, and how sure that is."""
-    from replay.analyze.diff.comparison import diff
-    from replay.render.diff import caveats_in, gate_sentence, print_diff
+    from replay.analyze.diff import diff
+    from replay.render.diff import gate_sentence, print_diff
     from replay.render.markdown import diff_markdown
     from replay.render.terminal import print_caveats
 
     if json and markdown:
         raise InputError("--json and --markdown both print to stdout. Choose one.")
     check_outputs([html], force)
-    document = diff(a, b, slo=slo, max_regression=max_regression or (), allow_different=allow_different)
-    if json:
-        print_caveats(caveats_in(document), document["notes"])
-        print_json(document)
-    elif markdown:
-        print_caveats(caveats_in(document))
-        print(diff_markdown(document))
-    else:
-        print_diff(document)
+    found = diff(a, b, slo=slo, max_regression=max_regression or (), allow_different=allow_different)
     if html:
-        write_diff_html(document, html)
+        write_diff_html(found, html)
+    if json:
+        print_caveats(found.warnings, found.notes)
+        print_json(found.as_json())
+    elif markdown:
+        print_caveats(found.warnings)
+        print(diff_markdown(found))
+    else:
+        print_diff(found)
+    if html:
         say(f"Wrote {html}")
-    if gate := document["gate"]:
-        say(gate_sentence(gate))
-        raise typer.Exit(0 if gate["passed"] else 1)
+    if found.gate:
+        say(gate_sentence(found.gate))
+        raise typer.Exit(1 if found.gate.tripped else 0)
 
 
-def write_diff_html(document: dict[str, Any], path: Path) -> None:
-    from replay.analyze.diff.charts import diff_charts
+def write_diff_html(diff: "Diff", path: Path) -> None:
+    from replay.analyze.diff import diff_charts
     from replay.render.diff_page import diff_page
 
-    write_text(path, diff_page(document, *diff_charts(document["a"]["path"], document["b"]["path"])))
+    write_text(path, diff_page(diff, *diff_charts(diff)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -28,7 +28,7 @@ from replay.errors import InputError, ReplayError
 from replay.settings import Load, Settings
 
 if TYPE_CHECKING:
-    from replay.study.runner import Study
+    from replay.analyze.diff import Diff
 
 app = typer.Typer()
 
@@ -78,10 +78,13 @@ def ab(
     pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
     with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
         diffs = compare(study, comparison)
-        watcher.notify(f"Results are in {output}, a folder for each server.")
-        _show_diffs(diffs, as_json)
-        for page, document in zip(pages, diffs.values(), strict=False):
-            _write_page(study, write_diff_html, document, page)
+        for page, diff in zip(pages, diffs.values(), strict=False):
+            with study.folder.making(page, force=True):  # whether it may be replaced was settled before the first run
+                write_diff_html(diff, page)
+    say(f"Results are in {output}, a folder for each server.")
+    _show_diffs(diffs, as_json)
+    for page in pages:
+        say(f"Wrote {page}")
     _apply_gates(diffs, tolerated)
 
 
@@ -112,7 +115,6 @@ def sweep(
     """
     from replay.cli.live import live_view
     from replay.cli.report import write_text
-    from replay.render.diff import caveats_in
     from replay.render.levels import print_sweep
     from replay.render.sweep_page import sweep_page
     from replay.render.terminal import print_caveats
@@ -122,49 +124,48 @@ def sweep(
     levels = _numbers("--concurrency", concurrency, int), _numbers("--rate", rate, float)
     ladder = Ladder(*levels, slo, share("--attainment", attainment))
     brief = Brief(trace, output, [replace(settings, url=url, fresh_cache=fresh_cache)], [html] if html else [], force)
-    with live_view() as watcher, open_study(brief, ladder.task, watcher, slo) as study:
-        document = sweep(study, ladder)
-        watcher.notify(f"Results are in {output}.")
-        if as_json:
-            print_caveats(caveats_in(document))
-            print_json(document)
-        else:
-            print_sweep(document)
+    objective = ladder.goal.slo if ladder.goal else None
+    with live_view() as watcher, open_study(brief, ladder.task, watcher, objective) as study:
+        found = sweep(study, ladder)
         if html:
-            _write_page(study, lambda sweep, path: write_text(path, sweep_page(sweep)), document, html)
+            with study.folder.making(html, force=True):
+                write_text(html, sweep_page(found))
+    say(f"Results are in {output}.")
+    if as_json:
+        print_caveats(found.warnings)
+        print_json(found.as_json())
+    else:
+        print_sweep(found)
+    if html:
+        say(f"Wrote {html}")
 
 
-def _show_diffs(diffs: dict[str, dict[str, Any]], as_json: bool) -> None:
-    from replay.render.diff import caveats_in, print_diff
+def _show_diffs(diffs: dict[str, "Diff"], as_json: bool) -> None:
+    from replay.render.diff import print_diff
     from replay.render.terminal import print_caveats, print_line
 
-    for document in diffs.values():
+    for diff in diffs.values():
         if as_json:
-            print_caveats(caveats_in(document), document["notes"])
+            print_caveats(diff.warnings, diff.notes)
         else:
             print_line()
-            print_diff(document)
+            print_diff(diff)
     if as_json:
-        print_json(diffs["b"] | {"others": {side: document for side, document in diffs.items() if side != "b"}})
+        documents = {side: diff.as_json() for side, diff in diffs.items()}
+        print_json(documents.pop("b") | {"others": documents})
 
 
-def _apply_gates(diffs: dict[str, dict[str, Any]], tolerated: float) -> None:
+def _apply_gates(diffs: dict[str, "Diff"], tolerated: float) -> None:
     from replay.render.diff import gate_sentence
 
-    gates = {document["b"]["path"]: document["gate"] for document in diffs.values() if document["gate"]}
+    gates = {diff.b.path: diff.gate for diff in diffs.values() if diff.gate}
     for path, gate in gates.items():
         say(f"{path}: {gate_sentence(gate)}")
-    for side in (document[name] for document in diffs.values() for name in "ab"):
-        if (failed := side["failed"] / (side["failed"] + side["completed"])) > tolerated:
-            raise ReplayError(f"{failed:.1%} of the requests of {side['path']} failed, over --max-error-rate.")
-    if not all(gate["passed"] for gate in gates.values()):
+    for side in (side for diff in diffs.values() for side in (diff.a, diff.b)):
+        if (failed := side.totals.failed / (side.totals.failed + side.totals.completed)) > tolerated:
+            raise ReplayError(f"{failed:.1%} of the requests of {side.path} failed, over --max-error-rate.")
+    if any(gate.tripped for gate in gates.values()):
         raise typer.Exit(1)
-
-
-def _write_page(study: "Study", write: Callable[[Any, Path], None], document: dict[str, Any], page: Path) -> None:
-    with study.folder.making(page, force=True):  # whether it may be replaced was settled before the first run
-        write(document, page)
-    say(f"Wrote {page}")
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:

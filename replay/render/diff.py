@@ -1,118 +1,102 @@
 """A diff as tables, and those in the terminal."""
 
-from typing import Any
-
-from replay.analyze.caveats import Caveat
-from replay.analyze.diff.comparison import metric_name
-from replay.analyze.report import Failure
+from replay.analyze.diff import Change, Diff, Gate, Verdict
+from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 from replay.render.report import describe, errors_table
 from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number
 from replay.render.terminal import print_caveats, print_line, print_table
-from replay.trace.metadata import RunMetadata
 
-Diff = dict[str, Any]
-
-_USUAL = (
-    *(f"{statistic}_{name}_ms" for name in ("ttft", "tpot", "itl", "e2el") for statistic in ("mean", "median", "p99")),
-    *("request_throughput", "output_throughput", "request_goodput"),
+_USUAL_LATENCIES = Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E
+_USUAL: tuple[Metric, ...] = (
+    *(LatencyMetric(statistic, latency) for latency in _USUAL_LATENCIES for statistic in ("mean", "median", "p99")),
+    *(Rate.REQUESTS, Rate.OUTPUT, Rate.GOODPUT),
 )
-_UNITS = {"request": "req/s", "output": "tok/s", "total": "tok/s"}
+_UNITS: dict[Metric, str] = {Rate.REQUESTS: "req/s", Rate.GOODPUT: "req/s", Rate.OUTPUT: "tok/s", Rate.TOTAL: "tok/s"}
 
 
-def print_diff(document: Diff) -> None:
+def print_diff(diff: Diff) -> None:
     """The warnings to stderr, then the figures to stdout, ending with the conclusion."""
-    print_caveats(caveats_in(document))
-    for label, text in facts(document).items():
+    print_caveats(diff.warnings)
+    for label, text in facts(diff).items():
         print_line(f"{label:<8} {text}")
-    for table in (metrics_table(document), *detail_tables(document)):
+    for table in (metrics_table(diff), *detail_tables(diff)):
         print_table(table)
     print_line()
-    print_caveats([], document["notes"])
-    print_line(document["conclusion"], "bold")
+    print_caveats([], diff.notes)
+    print_line(diff.conclusion, "bold")
 
 
-def facts(document: Diff) -> dict[str, str]:
-    lines = {}
-    for name in "ab":
-        side = document[name]
-        run = describe(side["path"], len(side["runs"]), RunMetadata.read(side).settings)
-        lines[name.upper()] = (
-            f"{run}: {side['completed']:,} ok, {side['failed']:,} failed, "
-            f"{side['total_output_tokens']:,} output tokens, cache {side['cache']}"
-        )
-    if (pairs := document["pairs"]) and pairs["outputs_compared"]:
-        lines["Outputs"] = f"{pairs['outputs_differ']:,} of {pairs['outputs_compared']:,} differ"
+def facts(diff: Diff) -> dict[str, str]:
+    lines = {
+        side.label: f"{describe(side.path, len(side.runs), side.findings.metadata.settings)}: "
+        f"{side.totals.completed:,} ok, {side.totals.failed:,} failed, "
+        f"{side.totals.total_output_tokens:,} output tokens, cache {side.findings.cache}"
+        for side in (diff.a, diff.b)
+    }
+    if (pairs := diff.pairs) and pairs.outputs_compared:
+        lines["Outputs"] = f"{pairs.outputs_differ:,} of {pairs.outputs_compared:,} differ"
     return lines
 
 
-def gate_sentence(gate: dict[str, Any]) -> str:
-    if not gate["passed"]:
-        return f"The gate failed: {'; '.join(gate['tripped'])}."
-    return f"The gate passed{', but could not judge ' if gate['unjudged'] else ''}{', '.join(gate['unjudged'])}."
+def gate_sentence(gate: Gate) -> str:
+    if gate.tripped:
+        return f"The gate failed: {'; '.join(gate.tripped)}."
+    return f"The gate passed{', but could not judge ' if gate.unjudged else ''}{', '.join(gate.unjudged)}."
 
 
-def shown_metrics(document: Diff) -> dict[str, dict[str, Any]]:
+def shown_changes(diff: Diff) -> dict[Metric, Change]:
     """The usual metrics and the gated ones. Any other with a verdict is added unless a relative already shows it."""
-    metrics = document["metrics"]
-    shown = {*_USUAL, *(document["gate"]["limits"] if document["gate"] else ())} & metrics.keys()
+    shown = {*_USUAL, *(diff.gate.limits if diff.gate else ())} & diff.changes.keys()
 
-    def finding(key: str) -> tuple[str, str]:
-        return key.split("_")[-2] if key.endswith("_ms") else "rate", metrics[key]["verdict"]
+    def finding(metric: Metric) -> tuple[Latency | None, Verdict]:
+        return None if isinstance(metric, Rate) else metric.latency, diff.changes[metric].verdict
 
     told = set(map(finding, shown))
     return {
-        key: metric
-        for key, metric in metrics.items()
-        if key in shown or (metric["verdict"] != "unclear" and finding(key) not in told)
+        metric: each
+        for metric, each in diff.changes.items()
+        if metric in shown or (each.verdict is not Verdict.UNCLEAR and finding(metric) not in told)
     }
 
 
-def metrics_table(document: Diff) -> Table:
-    metrics = shown_metrics(document)
+def metrics_table(diff: Diff) -> Table:
+    changes = shown_changes(diff)
     rows = [
         [
-            f"{metric_name(key)}{WEAK * metric['weak']}, {_UNITS.get(key.split('_')[0], 'ms')}",
-            number(metric["a"]),
-            number(metric["b"]),
-            change(metric["change"]),
-            NONE if metric["low"] is None else f"{change(metric['low'])} to {change(metric['high'])}",
-            metric["verdict"],
+            f"{metric.label}{WEAK * each.weak}, {_UNITS.get(metric, 'ms')}",
+            *(number(each.a), number(each.b), change(each.change)),
+            NONE if each.low is None else f"{change(each.low)} to {change(each.high)}",
+            each.verdict,
         ]
-        for key, metric in metrics.items()
+        for metric, each in changes.items()
     ]
-    caption = WEAK_NOTE if any(metric["weak"] for metric in metrics.values()) else ""
+    caption = WEAK_NOTE if any(each.weak for each in changes.values()) else ""
     return Table("B against A", ["", "A", "B", "change", "95% interval", "verdict"], rows, (0, 5), caption)
 
 
-def detail_tables(document: Diff) -> list[Table]:
+def detail_tables(diff: Diff) -> list[Table]:
     tables = []
-    if pairs := document["pairs"]:
+    if pairs := diff.pairs:
         where = [
-            [kind.replace("_", " ") if index == 0 else "", group["group"], f"{group['count']:,}"]
-            + [change(group[name]) for name in ("ttft", "tpot", "e2el")]
-            for kind, groups in pairs["by"].items()
+            ["" if index else kind.replace("_", " "), name, f"{size:,}", *map(change, changes.values())]
+            for kind, groups in pairs.groups().items()
             if len(groups) > 1
-            for index, group in enumerate(groups)
+            for index, (name, size, changes) in enumerate(groups)
         ]
         movers = [
-            [str(each["request_id"]), *(_count(each[f"{name}_tokens"]) for name in ("input", "output"))]
-            + [number(each[key][side]) for key in ("ttft_ms", "e2el_ms") for side in "ab"]
-            for each in pairs["moved_most"]
+            [
+                *(str(columns["request_id"]), _count(columns["input_tokens"]), _count(columns["output_tokens"])),
+                *map(number, latencies[Latency.TTFT] + latencies[Latency.E2E]),
+            ]
+            for columns, latencies in pairs.moved_most()
         ]
-        header = ["by", "", "requests", "TTFT", "TPOT", "E2E"]
+        header = ["by", "", "requests", *(latency.label for latency in pairs.a)]
         tables.append(Table("Where it changed (median change of a request)", header, where, (0, 1)))
         header = ["request", "in", "out", "TTFT A", "TTFT B", "E2E A", "E2E B"]
         tables.append(Table("Requests that moved most, ms", header, movers, ()))
-    tables += [
-        errors_table(f"Failures of {name.upper()}", [Failure(**each) for each in document[name]["errors"]])
-        for name in "ab"
-    ]
+    tables += [errors_table(f"Failures of {side.label}", side.findings.errors) for side in (diff.a, diff.b)]
     return [table for table in tables if table.rows]
 
 
 def _count(tokens: int | None) -> str:
     return NONE if tokens is None else f"{tokens:,}"
-
-
-def caveats_in(document: dict[str, Any]) -> list[Caveat]:
-    return [Caveat(each["code"], each["message"]) for each in document["warnings"]]

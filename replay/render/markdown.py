@@ -2,26 +2,26 @@
 
 import re
 
+from replay.analyze.diff import Diff
 from replay.printable import printable
-from replay.render.diff import Diff, detail_tables, facts, gate_sentence, metrics_table
+from replay.render.diff import detail_tables, facts, gate_sentence, metrics_table
 from replay.render.table import Table
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$!#]")
 _LINKED = re.compile(r"(?<=@)|(?<=#)|(?<=://)|(?<=www)(?=\.)")  # mentions, references and bare addresses
 
 
-def diff_markdown(document: Diff) -> str:
-    blocks = [f"**{_plain(document['conclusion'])}**"]
-    if document["gate"]:
-        blocks.append(_plain(gate_sentence(document["gate"])))
-    blocks += [f"> [!WARNING]\n> `{each['code']}` {_plain(each['message'])}" for each in document["warnings"]]
-    blocks.append("\n".join(f"- **{label}:** {_plain(text)}" for label, text in facts(document).items()))
-    blocks.append(_table(metrics_table(document)))
+def diff_markdown(diff: Diff) -> str:
+    blocks = [f"**{_plain(diff.conclusion)}**"]
+    if diff.gate:
+        blocks.append(_plain(gate_sentence(diff.gate)))
+    blocks += [f"> [!WARNING]\n> `{each.code}` {_plain(each.message)}" for each in diff.warnings]
+    blocks.append("\n".join(f"- **{label}:** {_plain(text)}" for label, text in facts(diff).items()))
+    blocks.append(_table(metrics_table(diff)))
     blocks += [
-        f"<details><summary>{table.title}</summary>\n\n{_table(table)}\n\n</details>"
-        for table in detail_tables(document)
+        f"<details><summary>{table.title}</summary>\n\n{_table(table)}\n\n</details>" for table in detail_tables(diff)
     ]
-    return "\n\n".join([*blocks, *map(_plain, document["notes"])])
+    return "\n\n".join([*blocks, *map(_plain, diff.notes)])
 
 
 def _table(table: Table) -> str:

@@ -1,1 +1,4 @@
-"""Many runs of one trace: sweeps and A/B comparisons."""
+"""Many runs of one trace in a folder that can be resumed: `ab` on several servers, `sweep` at several loads.
+
+Others use `runner` to open a study, `ab` or `sweep` to make it, and `folder`. The rest is private.
+"""

@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Any
 
-from replay.analyze.diff.comparison import diff
-from replay.analyze.diff.gate import parse_limits
-from replay.analyze.diff.verdicts import KEYS
+from replay.analyze.diff import Diff, SideCaveat, diff, parse_limits
 from replay.analyze.slo import Slo
 from replay.errors import InputError
 from replay.settings import Load
@@ -31,8 +28,7 @@ class Comparison:
             raise InputError(f"ab compares 2 to {len(SIDES)} servers. Give --url for each, the baseline first.")
         if self.runs < 1:
             raise InputError(f"--runs is {self.runs}. It must be 1 or more; verdicts are surest with 5 or more.")
-        objective = self.slo is not None and Slo.parse(self.slo)
-        parse_limits(self.max_regression, [key for key in KEYS if objective or key != "request_goodput"])
+        parse_limits(self.max_regression, self.slo is not None and bool(Slo.parse(self.slo)))
 
 
 def turns(sides: int, runs: int) -> list[tuple[int, int]]:
@@ -40,7 +36,7 @@ def turns(sides: int, runs: int) -> list[tuple[int, int]]:
     return [(run, side) for run in range(runs) for side in range(sides)[:: -1 if run % 2 else 1]]
 
 
-def compare(study: Study, comparison: Comparison) -> dict[str, dict[str, Any]]:
+def compare(study: Study, comparison: Comparison) -> dict[str, Diff]:
     """Makes the runs. Returns the diff of each further side against the first, by the name of its folder."""
     folders = [study.folder.path / name for name in SIDES[: comparison.sides]]
     paths = {turn: folders[turn[1]] / f"run-{turn[0] + 1:02}.parquet" for turn in turns(len(folders), comparison.runs)}
@@ -51,9 +47,8 @@ def compare(study: Study, comparison: Comparison) -> dict[str, dict[str, Any]]:
         study.result(path, side, comparison.load)
     diffs = {}
     for folder in folders[1:]:
-        document = diff(folders[0], folder, slo=comparison.slo, max_regression=comparison.max_regression)
-        document["warnings"] += [warning | {"side": None} for warning in study.warnings]
-        diffs[folder.name] = document
+        diffs[folder.name] = diff(folders[0], folder, slo=comparison.slo, max_regression=comparison.max_regression)
+        diffs[folder.name].warnings.extend(SideCaveat(each.code, each.message) for each in study.warnings)
     return diffs
 
 

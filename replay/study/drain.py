@@ -2,9 +2,11 @@
 
 import math
 import time
-from typing import Any
 
+from replay.analyze.metrics import Rate
+from replay.analyze.report import Report
 from replay.run import Route, read_gauges
+from replay.trace.outcome import Status
 
 _SHORT_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 60.0
@@ -12,10 +14,10 @@ _PATIENCE_S = 5.0
 _POLL_S = 0.1
 
 
-def pause_after(summary: dict[str, Any]) -> float:
+def pause_after(report: Report) -> float:
     """Seconds to allow. A server may work on at requests that the client has left, at the pace it has shown."""
-    left = sum(summary["statuses"].get(status, 0) for status in ("interrupted", "timeout"))
-    return min(_SHORT_PAUSE_S + left / (summary["request_throughput"] or 1), _LONGEST_PAUSE_S)
+    left = sum(report.findings.statuses[status] for status in (Status.INTERRUPTED, Status.TIMEOUT))
+    return min(_SHORT_PAUSE_S + left / (report.figures.rates[Rate.REQUESTS] or 1), _LONGEST_PAUSE_S)
 
 
 def drain(route: Route, pause_s: float) -> float:

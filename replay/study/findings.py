@@ -1,15 +1,27 @@
 """Puts a sweep's outcome into words: one sentence, and a warning for each reason to doubt it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from enum import StrEnum, auto
 
-from replay.study.goal import Goal
-from replay.study.level import Level
+from replay.analyze.capacity import Axis, Goal, Level, Step
+from replay.analyze.caveats import Caveat
+from replay.analyze.metrics import Rate
 from replay.study.search import PROMISED, Bracket
 
-Summary = dict[str, Any]
-
 _STEADY_LATENCIES = 3  # a run shorter than this many requests' time is mostly ramp-up
+
+
+class Doubt(StrEnum):
+    """The codes of a study's own warnings."""
+
+    NO_FRESH_CACHE = auto()
+    NOT_DRAINED = auto()
+    QUEUE_GREW = auto()
+    SHORT_TRACE = auto()
+    CLIENT_LIMIT = auto()
+    CLIENT_HICCUP = auto()
+    WIDE_BRACKET = auto()
+    UNSTEADY = auto()
 
 
 def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
@@ -37,84 +49,81 @@ def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
     return f"{met}, the highest rate that was run, so its limit may be higher."
 
 
-def queue_warning(level: Level) -> Iterator[dict[str, str]]:
+def queue_warning(level: Level) -> Iterator[Caveat]:
     if level.meets_slo and level.queue_grew:
         message = (
             f"The SLO was met only because the trace ended: the server got through about {level.pace:.3g} of the "
             f"{_rates([level])}, and its queue kept growing. A longer trace would miss the SLO, so this level does not "
             "count for max_rate."
         )
-        yield {"code": "queue_grew", "message": message}
+        yield Caveat(Doubt.QUEUE_GREW, message)
 
 
-def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: bool) -> Iterator[tuple[str, str]]:
+def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: bool) -> Iterator[Caveat]:
     bracket = Bracket.of(levels)
     best, failed = bracket.best, bracket.failed
     if best and _held_back(best):
-        yield (
-            "short_trace",
+        yield Caveat(
+            Doubt.SHORT_TRACE,
             f"At {_rates([best])} only {best.offered:.3g} a second came due, because later turns wait for replies and "
             "think times, which no rate shortens. So the server is known to take that many, not max_rate. Use a "
             "trace whose arrivals last many times as long as a conversation.",
         )
     elif best and (requests - 1) / best.rate < _STEADY_LATENCIES * best.latency_s:
-        yield (
-            "short_trace",
+        yield Caveat(
+            Doubt.SHORT_TRACE,
             f"At {_rates([best])} the trace is sent in {(requests - 1) / best.rate:.3g} s and a request takes "
             f"{best.latency_s:.3g} s, so the load never settled, and the server may not keep that rate up. "
             "Use a longer trace.",
         )
     elif searched and all(level.meets_slo for level in levels):
-        yield (
-            "short_trace",
+        yield Caveat(
+            Doubt.SHORT_TRACE,
             f"The trace is too short to overload the server past {goal.slo}, which it met even at "
             f"{max(level.rate for level in levels):g} requests/s. So max_rate shows at most where a queue starts to "
             "grow. Use a longer trace.",
         )
     if bracket.unknown and not _found(bracket):
-        yield (
-            "client_limit",
+        yield Caveat(
+            Doubt.CLIENT_LIMIT,
             f"The client lagged at {_rates(bracket.unknown)}, so nothing is known of the server there, and it may "
             "take more than max_rate. Give the client idle cores, --workers or --ray, and sweep again with --force.",
         )
     elif searched and best and failed and not _found(bracket):
-        yield (
-            "wide_bracket",
+        yield Caveat(
+            Doubt.WIDE_BRACKET,
             f"The runs were used up with the limit between {best.rate:g} and {_rates([failed])}, which is more than "
             f"{PROMISED - 1:.0%} apart, so max_rate may be that much too low. Give rates between them with --rate.",
         )
     if best and best.lagged:
-        yield (
-            "client_hiccup",
+        yield Caveat(
+            Doubt.CLIENT_HICCUP,
             f"The client had a hiccup at {_rates([best])}. That level counts, because nearly all its requests left on "
             "time and it met the SLO with the delay included; its latencies may be too high.",
         )
     if best and (lower := [level for level in levels if level.rate < best.rate and level.meets_slo is False]):
-        yield (
-            "unsteady",
+        yield Caveat(
+            Doubt.UNSTEADY,
             f"The SLO was missed at {_rates(lower)}, yet met at {best.rate:g}, so max_rate may not hold every time. "
             "Look for a cold start (--warmup) or other traffic on the server.",
         )
 
 
-def concurrency_conclusion(best: int | None, levels: Sequence[Summary], goal: Goal) -> str:
-    above = [level for level in levels if level["concurrency"] > (best or 0)]
+def concurrency_conclusion(best: float | None, steps: Sequence[Step], goal: Goal) -> str:
     met = f"The server met {goal} at concurrency {best}" if best else f"No concurrency is known to meet {goal}"
-    if not above:
+    if not (above := next((step for step in steps if step.load > (best or 0)), None)):
         return f"{met}, the highest that was run."
-    nearest = min(above, key=lambda level: level["concurrency"])
-    how = "the client lagged, so nothing is known" if nearest["meets_slo"] is None else "the server missed it"
-    return f"{met}; at {nearest['concurrency']} {how}."
+    how = "the client lagged, so nothing is known" if above.meets_slo is None else "the server missed it"
+    return f"{met}; at {above.load} {how}."
 
 
-def throughput_conclusion(levels: Sequence[Summary], load: str, lagged: Sequence[bool]) -> str:
-    clean = [level for level, spoilt in zip(levels, lagged, strict=True) if not spoilt]
+def throughput_conclusion(steps: Sequence[Step], axis: Axis) -> str:
+    clean = [step for step in steps if not step.report.findings.client_spoilt]
     if not clean:
         return "The client lagged at every level, so none of them shows the server's limit."
-    top = max(clean, key=lambda level: level["output_throughput"] or 0)
-    among = " of the levels where the client kept up" if any(lagged) else ""
-    tokens = top["output_throughput"] or 0
-    return f"The highest throughput{among} was {tokens:,.0f} output tokens/s, at {load} {top[load]:g}."
+    tokens, load = max((step.report.figures.rates[Rate.OUTPUT] or 0, step.load) for step in clean)
+    among = " of the levels where the client kept up" if len(clean) < len(steps) else ""
+    return f"The highest throughput{among} was {tokens:,.0f} output tokens/s, at {axis} {load:g}."
 
 
 def _held_back(level: Level) -> bool:

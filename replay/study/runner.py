@@ -8,19 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from replay.analyze.report import report_on
+from replay.analyze.caveats import Caveat
+from replay.analyze.report import Report, report_on
 from replay.analyze.slo import Slo
 from replay.errors import InputError, ReplayError
-from replay.run import Launch, Progress, Route, Stop, Watcher, connected, cure_for, prepare_launch, run
+from replay.run import Launch, Progress, Route, Watcher, connected, cure_for, prepare_launch, run
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
+from replay.study.findings import Doubt
 from replay.study.folder import MANIFEST, Folder, open_folder
+from replay.trace.outcome import Stop, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
-
-Summary = dict[str, Any]
-
-_PLANNED_STOPS = ("duration", "hopeless")
 
 
 class Interrupted(ReplayError):
@@ -39,15 +38,15 @@ class Brief:
 
 
 class Study:
-    def __init__(self, folder: Folder, launches: list[Launch], watcher: Watcher, slo: str | None) -> None:
+    def __init__(self, folder: Folder, launches: list[Launch], watcher: Watcher, slo: Slo | None) -> None:
         self.folder, self.notify, self.requests = folder, watcher.notify, launches[0].trace.num_rows
         self.warnings = [
-            {
-                "code": "no_fresh_cache",
-                "message": f"{launch.plan.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
+            Caveat(
+                Doubt.NO_FRESH_CACHE,
+                f"{launch.plan.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
                 "prefix cache, so every run after the first may find the prompts cached, and look too good. Start it "
                 "with prefix caching off, or name its kind with --engine; --no-fresh-cache accepts a warm cache.",
-            }
+            )
             for launch in launches
             if launch.settings.fresh_cache and launch.server.engine.fresh_cache is None
         ]
@@ -56,15 +55,11 @@ class Study:
 
     def result(
         self, path: Path, server: int, load: Load, cutoff: Callable[[Progress], Stop | None] | None = None
-    ) -> Summary:
-        """The summary of a run, which is made now unless the folder has it."""
-        if (
-            path.exists()
-            and self.folder.made(path)
-            and not _fault(summary := report_on(path, Slo.parse(self._slo) if self._slo else None).as_json())
-        ):
+    ) -> Report:
+        """The report on a run, which is made now unless the folder has it."""
+        if path.exists() and self.folder.made(path) and not _fault(report := report_on(path, self._slo)):
             self.notify(f"Keeping {path} from before; --force starts afresh.")
-            return summary
+            return report
         launch = self._launches[server]
         self.folder.check(path)
         self._let_drain(launch.plan.route, path)
@@ -75,11 +70,10 @@ class Study:
 
         with self.folder.making(path):
             run(launch.trace.path, path, replace(launch.settings, load=load), Watcher(self.notify, progress))
-        summary = report_on(path, Slo.parse(self._slo) if self._slo else None).as_json()
-        if fault := _fault(summary):
+        if fault := _fault(report := report_on(path, self._slo)):
             raise fault
-        self._last = launch.plan.route, pause_after(summary)
-        return summary
+        self._last = launch.plan.route, pause_after(report)
+        return report
 
     def _let_drain(self, route: Route, before: Path) -> None:
         """The last run's server too: the two may share a machine."""
@@ -90,11 +84,11 @@ class Study:
                     f"{each.target.shown} still held {held:g} requests when {before} began, so that run may look too "
                     "slow. Stop any other traffic to it, delete that result, and run this again."
                 )
-                self.warnings.append({"code": "not_drained", "message": message})
+                self.warnings.append(Caveat(Doubt.NOT_DRAINED, message))
 
 
 @contextlib.contextmanager
-def open_study(brief: Brief, task: str, watcher: Watcher, slo: str | None = None) -> Iterator[Study]:
+def open_study(brief: Brief, task: str, watcher: Watcher, slo: Slo | None = None) -> Iterator[Study]:
     """Nothing is sent or deleted until the trace, every server, Ray and the outputs have been found usable."""
     watcher = replace(watcher, notify=_once_each(watcher.notify))
     try:
@@ -140,17 +134,17 @@ def _identity(trace: TraceFile, launches: list[Launch]) -> dict[str, Any]:
     }
 
 
-def _fault(summary: Summary) -> ReplayError | None:
+def _fault(report: Report) -> ReplayError | None:
     """Why a result is of no use, and must be made again."""
-    stopped, errors = summary["stopped"], summary["errors"]
-    if stopped and stopped["reason"] == "interrupted":
+    stopped, errors = report.findings.metadata.stopped, report.findings.errors
+    if stopped and stopped.reason == StopReason.INTERRUPTED:
         return _interrupted()
-    if stopped and stopped["reason"] not in _PLANNED_STOPS:
-        return ReplayError(f"{summary['path']} stopped early: {stopped['message']}")
-    if not summary["completed"]:
-        cause = errors and errors[0]["message"].rstrip(".")
+    if stopped and stopped.reason not in [reason for reason in StopReason if reason.planned]:
+        return ReplayError(f"{report.path} stopped early: {stopped.message}")
+    if not report.figures.completed:
+        cause = errors and errors[0].message.rstrip(".")
         cure = f"{cause}. {cure_for(cause)}" if cause else "none was sent. Raise --duration."
-        return ReplayError(f"No request of {summary['path']} succeeded: {cure}")
+        return ReplayError(f"No request of {report.path} succeeded: {cure}")
     return None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from replay.study.level import Level
+from replay.analyze.capacity import Level
 
 MOST_RUNS = 8
 PROMISED = 1.1  # the ratio of a failing rate to a passing one at which the limit counts as found

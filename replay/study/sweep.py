@@ -1,20 +1,22 @@
 """One trace at several loads: those of a list, or those that a capacity search chooses."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from replay.analyze.caveats import Caveat
-from replay.analyze.report import pooled, report_on
+from replay.analyze.capacity import Axis, Goal, Level, Step, Sweep, assess, lenient, read_course, verdict
+from replay.analyze.caveats import Caveat, Code
+from replay.analyze.metrics import measure_records
+from replay.analyze.report import pooled
 from replay.analyze.slo import Slo
 from replay.errors import InputError
+from replay.run import Progress
 from replay.settings import Load
 from replay.study import findings
-from replay.study.goal import Goal
-from replay.study.level import Level, assess, has_lagged, read_course, verdict
-from replay.study.runner import Study, Summary
+from replay.study.findings import Doubt
+from replay.study.runner import Study
 from replay.study.search import Bracket, next_rate
+from replay.trace.outcome import Stop, StopReason
 
 
 @dataclass(frozen=True)
@@ -51,46 +53,43 @@ class Ladder:
         return None if self.slo is None else Goal(Slo.parse(self.slo), self.attainment)
 
 
-def sweep(study: Study, ladder: Ladder) -> dict[str, Any]:
-    """Makes the runs. Returns the `sweep --json` document, whose levels are in order of load."""
-    goal, kind = ladder.goal, "concurrency" if ladder.concurrencies else "rate"
+def sweep(study: Study, ladder: Ladder) -> Sweep:
+    goal, axis = ladder.goal, Axis.CONCURRENCY if ladder.concurrencies else Axis.RATE
     if ladder.is_search and study.requests < 2:
         raise InputError("A trace of one request has no rate to search for. Use a trace of a few hundred.")
-    summaries: list[Summary] = []
+    steps: list[Step] = []
     levels: list[Level] = []
     for value in ladder.concurrencies or ladder.rates or _search(levels, study.requests):
         load = Load(concurrency=int(value)) if ladder.concurrencies else Load(rate=value)
-        cutoff = goal.cutoff() if goal and ladder.is_search else None
-        summary = {kind: value, **study.result(study.folder.path / f"{kind}-{value:.15g}.parquet", 0, load, cutoff)}
-        summaries.append(summary)
-        if goal:
-            run = read_course(summary, goal.slo), goal, has_lagged(summary), bool(summary["stopped"])
-            summary["meets_slo"] = verdict(*run)
-            if kind == "rate":
-                levels.append(assess(value, *run))
-                summary["warnings"] += findings.queue_warning(levels[-1])
-            study.notify(f"At {kind} {value:g}: {_outcome(summary)}.")
-    summaries.sort(key=lambda summary: summary[kind])
+        cutoff = _cutoff(goal, study.requests) if goal and ladder.is_search else None
+        report = study.result(study.folder.path / f"{axis}-{value:.15g}.parquet", 0, load, cutoff)
+        if not goal:
+            steps.append(Step(value, report))
+            continue
+        run = read_course(report, goal.slo), goal, report.findings.client_spoilt, bool(report.findings.metadata.stopped)
+        steps.append(Step(value, report, verdict(*run)))
+        if axis is Axis.RATE:
+            levels.append(assess(value, *run))
+            report.findings.warnings.extend(findings.queue_warning(levels[-1]))
+        study.notify(f"At {axis} {value:g}: {_outcome(steps[-1])}.")
+    steps.sort(key=lambda step: step.load)
 
-    document: dict[str, Any] = {"slo": goal and str(goal.slo), "attainment": ladder.attainment}
-    doubts: list[tuple[str, str]] = []
+    warnings: list[Caveat] = []
     if not goal:
-        conclusion = findings.throughput_conclusion(summaries, kind, [*map(has_lagged, summaries)])
-    elif kind == "rate":
-        best = Bracket.of(levels).best
-        document["max_rate"] = best and best.rate
-        conclusion = findings.rate_conclusion(levels, goal)
-        doubts += findings.rate_warnings(levels, goal, study.requests, ladder.is_search)
+        best, conclusion = None, findings.throughput_conclusion(steps, axis)
+    elif axis is Axis.RATE:
+        held = Bracket.of(levels).best
+        best, conclusion = held.rate if held else None, findings.rate_conclusion(levels, goal)
+        warnings += findings.rate_warnings(levels, goal, study.requests, ladder.is_search)
     else:
-        most = max((summary[kind] for summary in summaries if summary["meets_slo"]), default=None)
-        document |= {"max_rate": None, "max_concurrency": most}
-        conclusion = findings.concurrency_conclusion(most, summaries, goal)
+        best = max((step.load for step in steps if step.meets_slo), default=None)
+        conclusion = findings.concurrency_conclusion(best, steps, goal)
     if max(ladder.concurrencies, default=0) > study.requests:
         message = f"The trace has only {study.requests:,} requests, so no level had more in flight. Use a longer one."
-        doubts.append(("short_trace", message))
-    warnings = [{"code": code, "message": message} for code, message in doubts]
-    warnings += study.warnings + _level_warnings(summaries)
-    return {"conclusion": conclusion, **document, "warnings": warnings, "levels": summaries}
+        warnings.append(Caveat(Doubt.SHORT_TRACE, message))
+    # That a hopeless level was cut is no fault of the sweep, and stays with that level.
+    of_levels = [each for each in pooled([step.report for step in steps]).warnings if each.code is not Code.PARTIAL]
+    return Sweep(axis, steps, goal, ladder.attainment, best, conclusion, warnings + study.warnings + of_levels)
 
 
 def _search(levels: list[Level], requests: int) -> Iterator[float]:
@@ -99,19 +98,27 @@ def _search(levels: list[Level], requests: int) -> Iterator[float]:
         yield rate
 
 
-def _outcome(summary: Summary) -> str:
-    if summary["meets_slo"] is None:
+def _cutoff(goal: Goal, requests: int) -> Callable[[Progress], Stop | None]:
+    """Watches one run. Misses that the client's own lateness could explain do not count."""
+    misses, worst_lag_ms = 0, 0.0
+
+    def watch(progress: Progress) -> Stop | None:
+        nonlocal misses, worst_lag_ms
+        if records := progress.records():
+            new = measure_records(records)
+            worst_lag_ms = new.lag.max(where=new.lag > 0, initial=worst_lag_ms)
+            misses += int(((new.ok | new.failed) & ~new.meets(lenient(goal.slo, worst_lag_ms))).sum())
+        # If all have failed, that is no matter of latency, and the run's own check will name the cause.
+        if misses < goal.misses_hopeless(requests) or progress.finished in (progress.total, progress.failed):
+            return None
+        return Stop(StopReason.HOPELESS, f"{misses:,} requests had already missed the SLO")
+
+    return watch
+
+
+def _outcome(step: Step) -> str:
+    if step.meets_slo is None:
         return "the client lagged, so nothing is known"
-    if summary["meets_slo"]:
-        grew = any(warning["code"] == "queue_grew" for warning in summary["warnings"])
-        return f"met the SLO{', but the queue grew' if grew else ''}"
-    return f"missed the SLO{', and was cut short' if summary['stopped'] else ''}"
-
-
-def _level_warnings(summaries: list[Summary]) -> list[dict[str, str]]:
-    """Each kind once. That a hopeless level was cut is no fault of the sweep, and stays with that level."""
-    reports = [report_on(summary["path"]) for summary in summaries]
-    for report, summary in zip(reports, summaries, strict=True):
-        report.findings.warnings[:] = [Caveat(**each) for each in summary["warnings"]]
-    warnings = [{"code": str(each.code), "message": each.message} for each in pooled(reports).warnings]
-    return [warning for warning in warnings if warning["code"] != "partial"]
+    if step.meets_slo:
+        return f"met the SLO{', but the queue grew' if step.report.findings.has(Doubt.QUEUE_GREW) else ''}"
+    return f"missed the SLO{', and was cut short' if step.report.findings.metadata.stopped else ''}"

@@ -5,8 +5,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from replay.analyze.diff import statistics
-from replay.analyze.diff.comparison import diff
+from replay.analyze.diff import diff, statistics
 from replay.errors import InputError
 from tests.analyze.results import failed, row, summarize, unsent, varied, write
 
@@ -17,7 +16,7 @@ def compare(tmp_path):
 
     def of(a, b, metadata=(None, None), **options):
         paths = [write(tmp_path / name, *side) for name, *side in zip(("a.pq", "b.pq"), (a, b), metadata, strict=True)]
-        return json.loads(json.dumps(diff(*paths, **options), allow_nan=False))
+        return json.loads(json.dumps(diff(*paths, **options).as_json(), allow_nan=False))
 
     return of
 
@@ -30,7 +29,7 @@ def repeats(tmp_path):
         for name, factors in ("a", a), ("b", b):
             for index, factor in enumerate(factors):
                 write(tmp_path / name / f"{index}.parquet", varied(n, slower=factor, noise=0))
-        return diff(tmp_path / "a", tmp_path / "b")
+        return diff(tmp_path / "a", tmp_path / "b").as_json()
 
     return of
 
@@ -169,7 +168,7 @@ def test_a_gate_with_too_little_to_judge_says_so(compare):
 
 @pytest.mark.parametrize(
     ("limit", "cure"),
-    [("p99_ttft=5%", "p99_ttft_ms"), ("p99_ttft_ms=0.05", "PERCENT%"), ("request_goodput=5%", "--slo")],
+    [("p99_ttft=5%", "p99_ttft_ms"), ("p99_ttft_ms=0.05", "PERCENT%"), ("request_goodput=5%", "`slo`")],
 )
 def test_a_bad_limit_is_refused(compare, limit, cure):
     with pytest.raises(InputError, match=cure):
@@ -178,7 +177,7 @@ def test_a_bad_limit_is_refused(compare, limit, cure):
 
 def test_different_requests_are_refused_whatever_the_metadata_claims(compare):
     claimed = [{"requests_hash": "same"}] * 2
-    with pytest.raises(InputError, match="--allow-different"):
+    with pytest.raises(InputError, match="allow_different=True"):
         compare(varied(), varied(150), claimed)
     document = compare(varied(), varied(150, slower=2), allow_different=True)
     assert (document["same_requests"], document["pairs"]) == (False, None)

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 from replay.analyze import distribution
-from replay.analyze.diff.comparison import diff
+from replay.analyze.diff import diff
 from replay.analyze.metrics import measure_records
 from replay.analyze.slo import Slo
 from replay.errors import InputError

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from replay.analyze.diff.comparison import diff
+from replay.analyze.diff import diff
 from replay.cli.report import show_report
 from replay.render.diff import print_diff
 from replay.render.markdown import diff_markdown

@@ -7,13 +7,17 @@ import subprocess
 import pytest
 from pytest import approx
 
+from replay.analyze.capacity import Axis, Goal, Step, Sweep
+from replay.analyze.caveats import Caveat, Code
 from replay.analyze.charts import run_charts
-from replay.analyze.diff.comparison import diff
+from replay.analyze.diff import diff
+from replay.analyze.report import report_on
 from replay.analyze.runs import open_runs
+from replay.analyze.slo import Slo
 from replay.cli.diff import write_diff_html
 from replay.cli.report import show_report
 from replay.render import sweep_page as sweep_view
-from tests.analyze.results import failed, row, summarize, unsent, varied, write
+from tests.analyze.results import failed, row, unsent, varied, write
 
 HOSTILE = "</script><img src=x onerror=document.title='run'><a href='#'>$body</a>"
 GAUGES = {"time_ns": [0, 10**9, 2 * 10**9], "running": [1, None, 3], "waiting": [0, 4, 0], "kv_cache": [None] * 3}
@@ -34,12 +38,9 @@ def diff_page(folder, page):
 
 
 def sweep_page(folder, page):
-    slo, warnings = "ttft=300ms", [{"code": "errors", "message": HOSTILE}]
-    levels = [
-        summarize(result(folder / f"{rate}.parquet", rate), slo=slo) | {"rate": rate, "meets_slo": meets}
-        for rate, meets in [(2, False), (1, True), (1.5, None)]
-    ]
-    sweep = {"levels": levels, "slo": slo, "attainment": 0.9, "max_rate": 1, "conclusion": "One.", "warnings": warnings}
+    goal, verdicts = Goal(Slo.parse("ttft=300ms"), 0.9), {1: True, 1.5: None, 2: False}
+    steps = [Step(at, report_on(result(folder / f"{at}.parquet", at), goal.slo), met) for at, met in verdicts.items()]
+    sweep = Sweep(Axis.RATE, steps, goal, 0.9, 1, "One.", [Caveat(Code.ERRORS, HOSTILE)])
     page.write_text(sweep_view.sweep_page(sweep))
 
 
@@ -93,11 +94,9 @@ def test_a_large_run_is_sampled_and_says_so(tmp_path):
 @pytest.mark.parametrize("rows", [[], [unsent(0)], [failed(0)], [row(0, at=[], tokens=1)], [row(0, ttft=0, tokens=1)]])
 def test_a_result_with_next_to_nothing_still_gets_its_pages(tmp_path, rows):
     path, page = write(tmp_path / "result.parquet", rows), tmp_path / "page.html"
-    summary = show_report(path, False, html=page).as_json()
+    report = show_report(path, False, html=page)
     assert f"of {len(rows)} requests succeeded" in main_of(page.read_text())
     write_diff_html(diff(path, path), page)
     assert "too little to tell" in main_of(page.read_text())
-    text = sweep_view.sweep_page(
-        {"levels": [summary | {"concurrency": 1}], "slo": None, "conclusion": "None.", "warnings": []}
-    )
+    text = sweep_view.sweep_page(Sweep(Axis.CONCURRENCY, [Step(1, report)], None, 0.99, None, "None.", []))
     assert "Levels" in main_of(text)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replay.analyze.capacity import Goal, assess
+from replay.analyze.capacity.level import Course
 from replay.analyze.slo import Slo
-from replay.study.goal import Goal
-from replay.study.level import Course, assess
 from replay.study.search import next_rate
 
 

@@ -9,7 +9,7 @@ from tests.study.queues import Queue, random_queue
 
 def outcome(queue, levels):
     best = Bracket.of(levels).best
-    codes = [code for code, _ in rate_warnings(levels, queue.goal, queue.requests, searched=True)]
+    codes = [each.code for each in rate_warnings(levels, queue.goal, queue.requests, searched=True)]
     return best and best.rate, rate_conclusion(levels, queue.goal), codes
 
 
@@ -42,7 +42,7 @@ def test_a_pass_with_a_growing_queue_is_noticed_and_a_steady_one_is_not():
     queue = Queue(10, 4, 100, patience=1000)
     over, under = queue.level(12), queue.level(9.9)
     assert over.meets_slo and not over.held and under.held
-    assert "about 10 of the 12 requests/s" in next(queue_warning(over))["message"]
+    assert "about 10 of the 12 requests/s" in next(queue_warning(over)).message
 
 
 def test_an_slo_that_an_idle_server_misses_has_no_rate():

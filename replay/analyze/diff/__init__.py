@@ -1,1 +1,10 @@
-"""How two results differ."""
+"""How two results differ, and how sure that is. Others use only these names."""
+
+from replay.analyze.diff.charts import diff_charts as diff_charts
+from replay.analyze.diff.comparison import diff as diff
+from replay.analyze.diff.document import Diff as Diff
+from replay.analyze.diff.document import SideCaveat as SideCaveat
+from replay.analyze.diff.gate import Gate as Gate
+from replay.analyze.diff.gate import parse_limits as parse_limits
+from replay.analyze.diff.verdicts import Change as Change
+from replay.analyze.diff.verdicts import Verdict as Verdict

@@ -2,47 +2,59 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from replay.errors import InputError
+from replay.analyze.diff.verdicts import METRICS, Change, Reason, Verdict
+from replay.analyze.metrics import Metric, Rate
+from replay.errors import InputError, setting
 
 _LIMIT = re.compile(r"\s*(\w+)\s*=\s*(\d+\.?\d*|\.\d+)\s*%\s*")
 
 
-def parse_limits(texts: Iterable[str], keys: Collection[str]) -> dict[str, float]:
-    limits: dict[str, float] = {}
+@dataclass(frozen=True)
+class Gate:
+    limits: dict[Metric, float]
+    tripped: list[str]  # why it failed
+    unjudged: list[str]  # the limits that there was too little to test
+
+    def as_json(self) -> dict[str, Any]:
+        limits = {metric.key: limit for metric, limit in self.limits.items()}
+        return {"limits": limits, "passed": not self.tripped, "tripped": self.tripped, "unjudged": self.unjudged}
+
+
+def parse_limits(texts: Iterable[str], has_slo: bool) -> dict[Metric, float]:
+    limits: dict[Metric, float] = {}
+    metrics, flag = {metric.key: metric for metric in METRICS}, setting("max_regression")
     for text in (part for each in texts for part in each.split(",")):
         if not (match := _LIMIT.fullmatch(text)):
-            raise InputError(f"--max-regression {text!r} is not KEY=PERCENT%. Write it as p99_ttft_ms=5%.")
-        key, limit = match[1], float(match[2]) / 100
-        if key == "request_goodput" and key not in keys:
-            raise InputError("--max-regression request_goodput needs an objective. Add --slo.")
-        if key not in keys:
-            near = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, keys, 1))
+            raise InputError(f"{flag} {text!r} is not KEY=PERCENT%. Write it as p99_ttft_ms=5%.")
+        metric, limit = metrics.get(match[1]), float(match[2]) / 100
+        if metric is Rate.GOODPUT and not has_slo:
+            raise InputError(f"{flag} request_goodput needs an objective. Add {setting('slo')}.")
+        if metric is None:
+            near = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(match[1], metrics, 1))
             raise InputError(
-                f"--max-regression: diff does not compare {key}. {near}"
+                f"{flag}: diff does not compare {match[1]}. {near}"
                 "The keys are {mean,median,p90,p95,p99}_{ttft,tpot,itl,e2el,wait}_ms, "
                 "{request,output,total_token}_throughput and request_goodput."
             )
-        limits[key] = min(limit, limits.get(key, limit))
+        limits[metric] = min(limit, limits.get(metric, limit))
     return limits
 
 
-def apply_limits(
-    limits: Mapping[str, float], metrics: Mapping[str, dict[str, Any]], b_lost_more: bool
-) -> dict[str, Any]:
-    """`tripped` says why the gate failed; `unjudged` names the limits that there was too little to test."""
+def apply_limits(limits: dict[Metric, float], changes: Mapping[Metric, Change], b_lost_more: bool) -> Gate:
     tripped = ["B lost more of its requests than A, and may have lost the slow ones"] if b_lost_more else []
     unjudged = []
-    for key, limit in limits.items():
-        metric = metrics[key]
-        if metric["b"] is None:
-            tripped.append(f"B has no {key}")
-        elif metric["verdict"] == "worse" and abs(metric["change"]) > limit:
-            tripped.append(f"{key} is worse by {abs(metric['change']):.1%}, over the limit of {limit * 100:g}%")
-        elif metric["a"] and not metric["b"] and not key.endswith("_ms"):
-            tripped.append(f"{key} fell to zero")
-        elif metric["low"] is None or metric["reason"] == "A lost more requests":
-            unjudged.append(f"{key} ({metric['reason']})")
-    return {"limits": dict(limits), "passed": not tripped, "tripped": tripped, "unjudged": unjudged}
+    for metric, limit in limits.items():
+        each = changes[metric]
+        if each.b is None:
+            tripped.append(f"B has no {metric.key}")
+        elif each.verdict is Verdict.WORSE and (worse_by := abs(each.change or 0)) > limit:
+            tripped.append(f"{metric.key} is worse by {worse_by:.1%}, over the limit of {limit * 100:g}%")
+        elif each.a and not each.b and isinstance(metric, Rate):
+            tripped.append(f"{metric.key} fell to zero")
+        elif each.low is None or each.reason is Reason.A_LOST:
+            unjudged.append(f"{metric.key} ({each.reason})")
+    return Gate(limits, tripped, unjudged)

@@ -1,17 +1,28 @@
 """The same request on both sides: where a change lives, and what moved most."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.analyze.metrics import Floats, Integers, Mask
+from replay.analyze.metrics import Floats, Integers, Latency, Mask
 from replay.analyze.requests import Records, Requests
 
-PAIRED_LATENCIES = ("ttft", "tpot", "e2el")
+PAIRED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.E2E)
 _BINS = 4
 _MOST_TAGS = 12
 _MOVERS = 5
+
+
+class Group(NamedTuple):
+    name: str
+    size: int
+    changes: dict[Latency, float | None]  # the median change of a request
+
+
+class Mover(NamedTuple):
+    columns: dict[str, int | None]
+    latencies: dict[Latency, tuple[float | None, float | None]]  # in A and in B
 
 
 @dataclass(frozen=True)
@@ -21,10 +32,47 @@ class Pairs:
     positions: list[Integers]  # for each run, A's first: the row of each pair
     requests: Records  # as in A's first run
     tags: list[str]
-    a: dict[str, Floats]  # each latency, as the mean over a side's runs
-    b: dict[str, Floats]
+    a: dict[Latency, Floats]  # each latency, as the mean over a side's runs
+    b: dict[Latency, Floats]
     outputs_compared: int  # between the first runs
     outputs_differ: int
+
+    @property
+    def count(self) -> int:
+        return len(self.requests)
+
+    def groups(self) -> dict[str, list[Group]]:
+        requests = self.requests
+        tags, counts = np.unique(requests["tag"], return_counts=True)
+        commonest = tags[np.argsort(-counts, kind="stable")[:_MOST_TAGS]]
+        kinds = {
+            "prompt_length": _quarters(requests["input_tokens"], ",.0f", "tokens"),
+            "output_length": _quarters(requests["output_tokens"], ",.0f", "tokens"),
+            "tag": {self.tags[tag]: requests["tag"] == tag for tag in commonest},
+            "time": _quarters(requests["sent_ns"] / 1e9, ",.1f", "s"),
+        }
+        if len(tags) > _MOST_TAGS:
+            kinds["tag"]["(other tags)"] = ~np.isin(requests["tag"], commonest)
+        return {kind: [_group(self, *each) for each in members.items()] for kind, members in kinds.items()}
+
+    def moved_most(self) -> list[Mover]:
+        moved = np.nan_to_num(np.abs(self.b[Latency.E2E] - self.a[Latency.E2E]))
+        return [_mover(self, index) for index in np.argsort(-moved, kind="stable")[:_MOVERS] if moved[index]]
+
+    def as_json(self) -> dict[str, Any]:
+        def group(each: Group) -> dict[str, Any]:
+            return {"group": each.name, "count": each.size, **{key.value: by for key, by in each.changes.items()}}
+
+        return {
+            "count": self.count,
+            "outputs_compared": self.outputs_compared,
+            "outputs_differ": self.outputs_differ,
+            "by": {kind: list(map(group, groups)) for kind, groups in self.groups().items()},
+            "moved_most": [
+                columns | {f"{name}_ms": {"a": a, "b": b} for name, (a, b) in latencies.items()}
+                for columns, latencies in self.moved_most()
+            ],
+        }
 
 
 def pair_up(a: list[Requests], b: list[Requests]) -> Pairs | None:
@@ -55,31 +103,6 @@ def pair_up(a: list[Requests], b: list[Requests]) -> Pairs | None:
     )
 
 
-def describe_pairs(pairs: Pairs) -> dict[str, Any]:
-    requests = pairs.requests
-    tags, counts = np.unique(requests["tag"], return_counts=True)
-    commonest = tags[np.argsort(-counts, kind="stable")[:_MOST_TAGS]]
-    groups = {
-        "prompt_length": _quarters(requests["input_tokens"], ",.0f", "tokens"),
-        "output_length": _quarters(requests["output_tokens"], ",.0f", "tokens"),
-        "tag": {pairs.tags[tag]: requests["tag"] == tag for tag in commonest},
-        "time": _quarters(requests["sent_ns"] / 1e9, ",.1f", "s"),
-    }
-    if len(tags) > _MOST_TAGS:
-        groups["tag"]["(other tags)"] = ~np.isin(requests["tag"], commonest)
-    moved = np.nan_to_num(np.abs(pairs.b["e2el"] - pairs.a["e2el"]))
-    return {
-        "count": len(requests),
-        "outputs_compared": pairs.outputs_compared,
-        "outputs_differ": pairs.outputs_differ,
-        "by": {
-            kind: [{"group": name, **_median_changes(pairs, chosen)} for name, chosen in members.items()]
-            for kind, members in groups.items()
-        },
-        "moved_most": [_mover(pairs, index) for index in np.argsort(-moved, kind="stable")[:_MOVERS] if moved[index]],
-    }
-
-
 def _quarters(values: Floats, form: str, unit: str) -> dict[str, Mask]:
     """Up to four ranges with about equal counts. Values that print the same stay together."""
     known = ~np.isnan(values)
@@ -95,21 +118,18 @@ def _quarters(values: Floats, form: str, unit: str) -> dict[str, Mask]:
     return ranges
 
 
-def _median_changes(pairs: Pairs, chosen: Mask) -> dict[str, Any]:
-    changes: dict[str, Any] = {"count": int(chosen.sum())}
-    for name in PAIRED_LATENCIES:
-        both = chosen & (pairs.a[name] > 0) & (pairs.b[name] >= 0)
-        changes[name] = float(np.median(pairs.b[name][both] / pairs.a[name][both]) - 1) if both.any() else None
-    return changes
+def _group(pairs: Pairs, name: str, chosen: Mask) -> Group:
+    changes = {}
+    for latency, a in pairs.a.items():
+        both = chosen & (a > 0) & (pairs.b[latency] >= 0)
+        changes[latency] = float(np.median(pairs.b[latency][both] / a[both]) - 1) if both.any() else None
+    return Group(name, int(chosen.sum()), changes)
 
 
-def _mover(pairs: Pairs, index: int) -> dict[str, Any]:
+def _mover(pairs: Pairs, index: int) -> Mover:
     def known(value: Any, kind: type) -> Any:
         return None if np.isnan(value) else kind(value)
 
-    request = pairs.requests[index]
     names = "request_id", "session_id", "turn", "input_tokens", "output_tokens"
-    return {name: known(request[name], int) for name in names} | {
-        f"{name}_ms": {"a": known(pairs.a[name][index], float), "b": known(pairs.b[name][index], float)}
-        for name in PAIRED_LATENCIES
-    }
+    latencies = {each: (known(pairs.a[each][index], float), known(pairs.b[each][index], float)) for each in pairs.a}
+    return Mover({name: known(pairs.requests[index][name], int) for name in names}, latencies)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from replay.analyze.metrics import Floats, Integers
 ALPHA = 0.05
 BLOCKS = 10
 _RESAMPLES = 2000
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def welch(a: Sequence[float], b: Sequence[float]) -> Estimate:
     return Estimate(math.log(geometric_mean(b) / geometric_mean(a)), math.sqrt(variances.sum()), freedom)
 
 
-def holm(p_values: Mapping[str, float]) -> dict[str, float]:
+def holm(p_values: Mapping[Key, float]) -> dict[Key, float]:
     """Adjusted so that the chance of any false alarm in the family stays within ALPHA."""
     adjusted, highest = {}, 0.0
     for rank, key in enumerate(sorted(p_values, key=p_values.__getitem__)):

@@ -1,115 +1,124 @@
 """The rules that turn two sides' figures into `worse`, `better` or `unclear`."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from enum import StrEnum
 
-from replay.analyze.diff.side import COMPARED_LATENCIES, RATES, Run, resample
-from replay.analyze.diff.statistics import ALPHA, BLOCKS, Estimate, block_draws, bootstrap, geometric_mean, holm, welch
+from replay.analyze.diff.side import COMPARED_LATENCIES, Side, resample
+from replay.analyze.diff.statistics import ALPHA, BLOCKS, Estimate, block_draws, bootstrap, holm, welch
 from replay.analyze.distribution import QUANTILES
+from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 
-Metric = dict[str, Any]
-
-KEYS = (*(f"{statistic}_{name}_ms" for name in COMPARED_LATENCIES for statistic in ("mean", *QUANTILES)), *RATES)
-HEADLINE = ("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "median_e2el_ms", "output_throughput")
-LEAST_CHANGE = {"bootstrap": 0.05, "welch": 0.02}
+METRICS: tuple[Metric, ...] = (
+    *(LatencyMetric(statistic, latency) for latency in COMPARED_LATENCIES for statistic in ("mean", *QUANTILES)),
+    *(Rate.REQUESTS, Rate.OUTPUT, Rate.TOTAL, Rate.GOODPUT),
+)
+HEADLINE: tuple[Metric, ...] = (
+    *(LatencyMetric(statistic, each) for each in (Latency.TTFT, Latency.TPOT) for statistic in ("median", "p99")),
+    *(LatencyMetric("median", Latency.E2E), Rate.OUTPUT),
+)
 FEWEST_RUNS = 3
 FEWEST_ROWS = 2 * BLOCKS
 _LEAST_WAIT_MS = 5  # a smaller change of the wait is the client's jitter, however large as a share
 
-# A side that lost this much more of its requests cannot win. A gets more room, lest a flake hide a regression.
-_MOST_EXTRA_LOSS = {"a": 0.01, "b": 0.001}
+
+class Method(StrEnum):
+    BOOTSTRAP = "bootstrap"
+    WELCH = "welch"
+
+    @property
+    def least_change(self) -> float:
+        return 0.02 if self is Method.WELCH else 0.05
 
 
-def method_for(a: Sequence[Run], b: Sequence[Run]) -> str:
-    return "welch" if min(len(a), len(b)) >= FEWEST_RUNS else "bootstrap"
+class Verdict(StrEnum):
+    WORSE = "worse"
+    BETTER = "better"
+    UNCLEAR = "unclear"
 
 
-def losing_side(a: Sequence[Run], b: Sequence[Run]) -> str | None:
-    """The side, if any, that failed or cut off clearly more of its requests."""
-    extra = _lost_share(b) - _lost_share(a)
-    return "b" if extra > _MOST_EXTRA_LOSS["b"] else "a" if -extra > _MOST_EXTRA_LOSS["a"] else None
+class Reason(StrEnum):
+    """Why a change is unclear. The first three leave it with no interval."""
+
+    NO_VALUE = "no value"
+    ZERO = "a value of zero"
+    TOO_FEW = "too few requests"
+    SMALL = "a small change"
+    NOISE = "too much noise"
+    A_LOST = "A lost more requests"
+    B_LOST = "B lost more requests"
 
 
-def judge(a: Sequence[Run], b: Sequence[Run], paired: bool) -> dict[str, Metric]:
-    method, loser = method_for(a, b), losing_side(a, b)
-    figures = [[run.figures() for run in side] for side in (a, b)]
-    values = {key: [[run[key] for run in side] for side in figures] for key in KEYS}
-    if a[0].summary["slo"] is None:
-        del values["request_goodput"]
-    metrics = {key: _values_and_change(*sides) for key, sides in values.items()}
-    obstacles = {key: _obstacle(key, figures) for key in values}
-    testable = [key for key in values if not obstacles[key]]
+@dataclass
+class Change:
+    """One metric on both sides. The change and its 95% interval are fractions of A."""
 
-    estimates: dict[str, Estimate] = {}
-    if method == "welch":
-        estimates = {key: welch(*values[key]) for key in testable}
-    elif testable:
-        of_a, of_b = resample(a, block_draws(0)), resample(b, block_draws(0 if paired else 1))
-        found = {
-            key: bootstrap(math.log(metrics[key]["b"] / metrics[key]["a"]), of_a[key], of_b[key]) for key in testable
-        }
-        estimates = {key: estimate for key, estimate in found.items() if estimate}
+    a: float | None
+    b: float | None
+    change: float | None
+    low: float | None = None
+    high: float | None = None
+    verdict: Verdict = Verdict.UNCLEAR
+    reason: Reason | None = None
+    weak: bool = False
+    headline: bool = False
 
+
+def method_for(a: Side, b: Side) -> Method:
+    return Method.WELCH if min(len(a.runs), len(b.runs)) >= FEWEST_RUNS else Method.BOOTSTRAP
+
+
+def losing_side(a: Side, b: Side) -> Side | None:
+    """The one that failed or cut off clearly more of its requests. A gets more room, lest a flake hide a regression."""
+    extra = b.lost_share() - a.lost_share()
+    return b if extra > 0.001 else a if -extra > 0.01 else None
+
+
+def judge(a: Side, b: Side, metrics: list[Metric], paired: bool) -> dict[Metric, Change]:
+    method, changes = method_for(a, b), {metric: _change(metric, a, b) for metric in metrics}
+    estimates = _estimates({metric: each for metric, each in changes.items() if not each.reason}, a, b, paired)
     # Every other metric is held to the strictest of Holm's steps.
-    p_values = {key: len(HEADLINE) * estimate.p_value() for key, estimate in estimates.items()}
-    p_values |= holm({key: estimates[key].p_value() if key in estimates else 1 for key in HEADLINE})
-    for key, metric in metrics.items():
-        low, high = estimates[key].interval() if key in estimates else (None, None)
-        metric |= {"low": low, "high": high}
-        if key in estimates:
-            verdict, reason = _verdict(key, metric, method, p_values[key], loser)
+    p_values = {metric: len(HEADLINE) * estimate.p_value() for metric, estimate in estimates.items()}
+    p_values |= holm({metric: estimates[metric].p_value() if metric in estimates else 1 for metric in HEADLINE})
+    for metric, each in changes.items():
+        if metric in estimates:
+            each.low, each.high = low, high = estimates[metric].interval()
+            beyond_least = low > method.least_change or high < -method.least_change
+            significant = p_values[metric] < ALPHA if method is Method.WELCH else beyond_least
+            each.verdict, each.reason = _verdict(metric, each, significant, a, b)
         else:
-            verdict, reason = "unclear", obstacles[key] or "a value of zero"
-        weak = any(key in run["weak"] for side in figures for run in side)
-        metric |= {"verdict": verdict, "reason": reason, "weak": weak, "headline": key in HEADLINE}
-    return metrics
+            each.reason = each.reason or Reason.ZERO
+    return changes
 
 
-def _lost_share(runs: Sequence[Run]) -> float:
-    owed = sum(_requests_owed(run.summary) for run in runs)
-    return 1 - sum(int(run.summary["completed"]) for run in runs) / owed if owed else 1
+def _change(metric: Metric, a: Side, b: Side) -> Change:
+    """With the reason why no interval can be given, if none can."""
+    values = [run.figures.value(metric) for run in (*a.runs, *b.runs)]
+    enough = sum if method_for(a, b) is Method.WELCH else min
+    too_few = any(enough(run.samples(metric) for run in side.runs) < FEWEST_ROWS for side in (a, b))
+    reason = Reason.NO_VALUE if None in values else Reason.ZERO if 0 in values else Reason.TOO_FEW if too_few else None
+    before, after = a.value(metric), b.value(metric)
+    change = after / before - 1 if before and after is not None else None
+    weak = any(run.figures.is_weak(metric) for run in (*a.runs, *b.runs))
+    return Change(before, after, change, reason=reason, weak=weak, headline=metric in HEADLINE)
 
 
-def _requests_owed(summary: dict[str, Any]) -> int:
-    """Those that it tried, or all if it was stopped by anything but `--duration`."""
-    stopped = summary["stopped"]
-    broken_off = isinstance(stopped, dict) and stopped.get("reason") != "duration"
-    return int(summary["requests"] - (0 if broken_off else summary["statuses"].get("unsent", 0)))
+def _estimates(changes: dict[Metric, Change], a: Side, b: Side, paired: bool) -> dict[Metric, Estimate]:
+    if method_for(a, b) is Method.WELCH or not changes:
+        return {metric: welch(a.values(metric), b.values(metric)) for metric in changes}
+    of_a, of_b = resample(a.runs, block_draws(0)), resample(b.runs, block_draws(0 if paired else 1))
+    found = {key: bootstrap(math.log1p(each.change or 0), of_a[key], of_b[key]) for key, each in changes.items()}
+    return {metric: estimate for metric, estimate in found.items() if estimate}
 
 
-def _values_and_change(*sides: list[Any]) -> Metric:
-    a, b = (
-        None if None in runs else geometric_mean(runs) if min(runs) > 0 else sum(runs) / len(runs) for runs in sides
-    )
-    return {"a": a, "b": b, "change": b / a - 1 if a and b is not None else None}
-
-
-def _obstacle(key: str, figures: list[list[dict[str, Any]]]) -> str | None:
-    """Why no interval can be given, if none can."""
-    values = [run[key] for side in figures for run in side]
-    if None in values:
-        return "no value"
-    if min(values) <= 0:
-        return "a value of zero"
-
-    def rows(run: dict[str, Any]) -> int:
-        latency = "tpot" if "_itl_" in key else key.split("_")[1]  # one reply's many gaps are not independent
-        return int(run["samples"].get(latency, run["completed"]))
-
-    by_run = [[rows(run) for run in side] for side in figures]
-    enough = sum if min(map(len, by_run)) >= FEWEST_RUNS else min
-    return "too few requests" if min(map(enough, by_run)) < FEWEST_ROWS else None
-
-
-def _verdict(key: str, metric: Metric, method: str, p_value: float, loser: str | None) -> tuple[str, str | None]:
-    """The verdict, and for `unclear` the reason."""
-    least, change = LEAST_CHANGE[method], metric["change"]
-    if abs(change) < least or ("_wait_" in key and abs(metric["b"] - metric["a"]) < _LEAST_WAIT_MS):
-        return "unclear", "a small change"
-    if not (p_value < ALPHA if method == "welch" else metric["low"] > least or metric["high"] < -least):
-        return "unclear", "too much noise"
-    winner = "b" if (change > 0) == (key in RATES) else "a"
-    if winner == loser:
-        return "unclear", f"{loser.upper()} lost more requests"
-    return "better" if winner == "b" else "worse", None
+def _verdict(metric: Metric, each: Change, significant: bool, a: Side, b: Side) -> tuple[Verdict, Reason | None]:
+    assert each.a and each.b and each.change is not None
+    is_wait = isinstance(metric, LatencyMetric) and metric.latency is Latency.WAIT
+    if abs(each.change) < method_for(a, b).least_change or (is_wait and abs(each.b - each.a) < _LEAST_WAIT_MS):
+        return Verdict.UNCLEAR, Reason.SMALL
+    if not significant:
+        return Verdict.UNCLEAR, Reason.NOISE
+    winner = b if (each.change > 0) == isinstance(metric, Rate) else a
+    if winner is losing_side(a, b):
+        return Verdict.UNCLEAR, Reason.A_LOST if winner is a else Reason.B_LOST
+    return Verdict.BETTER if winner is b else Verdict.WORSE, None

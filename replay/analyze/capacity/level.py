@@ -1,14 +1,18 @@
 """What one run at one rate says about a server's capacity."""
 
+import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
+from replay.analyze.capacity.goal import Goal
 from replay.analyze.metrics import MS, Floats, Mask
+from replay.analyze.report import Report
 from replay.analyze.slo import Slo
-from replay.study.goal import Goal
+from replay.trace.outcome import Status
 from replay.trace.read import TraceFile
 
 _LATE_MS = 20
@@ -109,40 +113,34 @@ def _alone(course: Course) -> Mask:
     begun = ~np.isnan(course.end_s)
     starts_s, ends_s = np.sort(course.due_s[begun]), np.sort(course.end_s[begun])
     overlapping = np.searchsorted(starts_s, course.end_s) - np.searchsorted(ends_s, course.due_s, "right")
-    return begun & (overlapping <= 1)
+    return np.asarray(begun & (overlapping <= 1))
 
 
-def has_lagged(summary: dict[str, Any]) -> bool:
-    return "client_error" in summary["statuses"] or any(each["code"] == "client_lag" for each in summary["warnings"])
-
-
-def read_course(summary: dict[str, Any], slo: Slo) -> Course:
-    file = TraceFile(summary["path"])
-    lenient = _lenient(slo, summary, file) if has_lagged(summary) else slo
+def read_course(report: Report, slo: Slo) -> Course:
+    file, lagged = TraceFile(Path(report.path)), report.findings.client_spoilt
+    excused = slo
+    if lagged:  # late requests leave together and hold up those behind, so each is allowed the worst lateness
+        sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_batches(file, ("released_ns", "started_ns")))
+        gaps = max(report.figures.output_tokens / report.figures.completed - 1, 1)
+        excused = lenient(slo, sent_ms + file.integers("stamp_error_ns").max() / MS, gaps)
 
     def arrays(rows: Batch) -> tuple[Any, ...]:
-        finished, ours, asked = rows.ok | rows.failed, rows.among("status", "client_error"), rows["output_tokens"]
-        late = ours | ((rows.lag > _LATE_MS) & has_lagged(summary))
+        finished, asked = rows.ok | rows.failed, rows["output_tokens"]
+        late = rows.among("status", Status.CLIENT_ERROR) | ((rows.lag > _LATE_MS) & lagged)
         return (
             *(rows[name] / 1e9 for name in ("scheduled_ns", "first_token_ns", "end_ns")),
             asked,
             np.where(rows.ok, asked, np.where(rows.failed, 0, np.minimum(rows.events, asked))),
             finished,
             finished & ~rows.meets(slo),
-            finished & ~rows.meets(lenient) & ~(rows.failed & late),
+            finished & ~rows.meets(excused) & ~(rows.failed & late),
             late,
         )
 
     return Course(*map(np.concatenate, zip(*map(arrays, read_batches(file, METRIC_COLUMNS)), strict=True)))
 
 
-def _lenient(slo: Slo, summary: dict[str, Any], file: TraceFile) -> Slo:
-    """Allows every request the client's worst lateness: late requests leave together, and hold up those behind."""
-    sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_batches(file, ("released_ns", "started_ns")))
-    read_ms = file.integers("stamp_error_ns").max() / MS
-    gaps = max(summary["total_output_tokens"] / summary["completed"] - 1, 1)
-    return Slo(
-        slo.ttft_ms and slo.ttft_ms + sent_ms + read_ms,
-        slo.tpot_ms and slo.tpot_ms + (sent_ms + read_ms) / gaps,
-        slo.e2e_ms and slo.e2e_ms + sent_ms + read_ms,
-    )
+def lenient(slo: Slo, late_ms: float, gaps: float = math.inf) -> Slo:
+    """Allows a request the client's lateness, which TPOT spreads over so many gaps."""
+    ttft, tpot, e2e = slo.ttft_ms, slo.tpot_ms, slo.e2e_ms
+    return Slo(ttft and ttft + late_ms, tpot and tpot + late_ms / gaps, e2e and e2e + late_ms)
