@@ -39,6 +39,10 @@ class BodyOptions:
     fields: Json = field(default_factory=dict)  # laid over all else; None removes a field
     stream: bool = True
     mark_cache: bool = False  # where an API caches only what is marked
+    aliases: dict[str, str] = field(default_factory=dict)  # the name to send for a row's own model
+
+    def model_for(self, request: Request) -> str | None:
+        return self.aliases.get(request.model, request.model) if request.model else self.model
 
 
 class Untranslatable(Exception):
@@ -83,7 +87,7 @@ def fields_to_translate(request: Request, options: BodyOptions, lacking: Iterabl
 
 def generating(request: Request, options: BodyOptions, api: str, prompt_field: str, prompt: Any, limit: str) -> Json:
     """What every API that generates is asked: for this many tokens, and the same ones each time."""
-    body = {"model": request.model or options.model, prompt_field: prompt, limit: request.output_tokens}
+    body = {"model": options.model_for(request), prompt_field: prompt, limit: request.output_tokens}
     if options.force_length:
         for name in options.engine.forcing(api):
             body[name] = request.output_tokens if name == "min_tokens" else True

@@ -183,3 +183,8 @@ def test_what_an_api_has_no_place_for_is_refused_by_name(row, endpoint, words):
 def test_the_runs_fields_can_cause_a_refusal_or_cure_it():
     assert refusal_of(request(), BodyOptions(fields={"n": 2}))
     assert not {"stop", "n"} & body(request(stop=["x"], n=2), "responses", fields={"stop": None, "n": None}).keys()
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "embeddings"])
+def test_a_rows_own_model_goes_by_the_name_that_the_server_needs(endpoint):
+    assert body(Request([message("user", "a")], 1, "lora"), endpoint, aliases={"lora": "m:lora"})["model"] == "m:lora"

@@ -34,4 +34,4 @@ def _texts(request: Request, options: BodyOptions) -> list[str]:
 
 def _body(request: Request, options: BodyOptions, **texts: str | list[str]) -> Json:
     fields = fields_to_translate(request, options, lacking=["tools"]) if request.extra else {}
-    return {"model": request.model or options.model, **texts, **fields}
+    return {"model": options.model_for(request), **texts, **fields}
