@@ -1,0 +1,137 @@
+"""Passes each request to the one upstream, and its reply back, byte for byte and as it comes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from replay.record.line import Body, Exchange, Failure
+from replay.wire import APIS, Api
+from replay.wire.target import Target
+
+LONGEST_HEADER = 1 << 17
+_OF_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
+_OF_ONE_HOP |= {"proxy-authorization", "proxy-authenticate", "proxy-connection"}
+_SENT_WHOLE_BYTES = 1 << 20  # a larger body is passed on while it comes
+_APIS = sorted(APIS.values(), key=lambda api: -len(api.path))  # /chat/completions ends in /completions
+_LOST = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class Proxy:
+    def __init__(self, url: str, keep: Callable[[Exchange], None]) -> None:
+        self._upstream, self._keep = Target.parse(url, {}), keep
+        self._base = urlsplit(url.strip() if "://" in url else f"//{url.strip()}").path.rstrip("/")
+        # A server may close a kept connection just as it is used again; llama.cpp does after every stream. Nothing is
+        # retried here, so connections are kept only where a new one costs a TLS handshake, and not for long.
+        reuse: dict[str, Any] = {"keepalive_timeout": 4} if self._upstream.tls else {"force_close": True}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, **reuse),
+            timeout=aiohttp.ClientTimeout(),  # the application decides how long to wait
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
+            auto_decompress=False,
+            max_line_size=LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
+        )
+        self._session._retry_connection = False  # it would repeat a GET or a DELETE, and has no public switch
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def forward(self, request: web.BaseRequest) -> web.StreamResponse:
+        api = _api_of(request)
+        exchange = Exchange(api, Body(request.headers), time.time_ns()) if api else None
+        try:
+            return await self._relay(request, exchange)
+        except (asyncio.CancelledError, ConnectionError):
+            if exchange:
+                exchange.failure = Failure.CLIENT_LEFT
+            raise
+        finally:
+            if exchange:
+                exchange.end_unix_ns = time.time_ns()
+                self._keep(exchange)
+
+    async def _relay(self, request: web.BaseRequest, exchange: Exchange | None) -> web.StreamResponse:
+        headers = _end_to_end(request.headers)
+        if (login := self._upstream.headers.get("Authorization")) and "Authorization" not in request.headers:
+            headers.append(("Authorization", login))  # from the URL
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        body = await _body_of(request, exchange)
+        response = _Verbatim()
+        try:
+            url = self._url_for(request)
+            async with self._session.request(
+                request.method, url, headers=headers, data=body, allow_redirects=False
+            ) as answer:
+                response.set_status(answer.status, answer.reason)
+                response.headers.extend(_end_to_end(answer.headers))
+                if exchange:
+                    exchange.status, exchange.reply.headers = answer.status, answer.headers
+                await response.prepare(request)
+                while chunk := await answer.content.readany():
+                    if exchange:
+                        exchange.first_byte_unix_ns = exchange.first_byte_unix_ns or time.time_ns()
+                        exchange.reply.add(chunk)
+                    await response.write(chunk)
+        except _LOST as error:
+            client = request.transport
+            client_left = client is None or client.is_closing()
+            if exchange:
+                exchange.failure = Failure.CLIENT_LEFT if client_left else Failure.UPSTREAM_FAILED
+            if not response.prepared:
+                message = self._upstream.scrub(f"replay record got no answer from {self._upstream.origin}: {error}")
+                return web.json_response({"error": {"message": message, "type": "bad_gateway"}}, status=502)
+            if client:
+                client.close()  # so that a cut reply does not look whole
+        return response
+
+    def _url_for(self, request: web.BaseRequest) -> URL:
+        """The application's new base URL may be ours alone, ours with /v1, or ours with the upstream's path."""
+        path, _, query = (request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path_qs).partition(
+            "?"
+        )
+        if not path.startswith(f"{self._base}/"):
+            path = self._upstream.prefix + path.removeprefix("/v1") if path.startswith("/v1/") else self._base + path
+        query = "&".join(filter(None, (self._upstream.query, query)))
+        return URL(self._upstream.origin + path + (query and f"?{query}"), encoded=True)
+
+
+class _Verbatim(web.StreamResponse):
+    async def _prepare_headers(self) -> None:
+        """Without those that aiohttp makes up where the upstream sent none."""
+        absent = [name for name in ("Content-Type", "Date", "Server") if name not in self.headers]
+        await super()._prepare_headers()
+        for name in absent:
+            self.headers.popall(name, None)
+
+
+def _api_of(request: web.BaseRequest) -> Api | None:
+    path = request.path.rstrip("/")
+    is_call = request.method == "POST" and "/threads/" not in path  # whose /messages is another API's
+    return next((api for api in _APIS if is_call and path.endswith(api.path)), None)
+
+
+def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    dropped = _OF_ONE_HOP | set(headers.get("Connection", "").lower().replace(" ", "").split(","))
+    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+
+
+async def _body_of(request: web.BaseRequest, exchange: Exchange | None) -> bytes | AsyncIterator[bytes] | None:
+    def copied(chunk: bytes) -> bytes:
+        if exchange:
+            exchange.request.add(chunk)
+        return chunk
+
+    if not request.body_exists:
+        return None
+    if request.content_length is not None and request.content_length <= _SENT_WHOLE_BYTES:
+        return copied(await request.content.read())
+    return (copied(chunk) async for chunk in request.content.iter_any())
