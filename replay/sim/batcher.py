@@ -1,6 +1,7 @@
 """Continuous batching: a queue, a batch, and steps that give each request in the batch one token."""
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -112,5 +113,13 @@ class Batcher:
                 job.generated += 1
                 self.generated_total += 1
             job.ended = job.generated == job.output_tokens
+            if job.ended and job.output_tokens:
+                self._cache.store(job.blocks + _blocks_of_reply(job))
             job.advanced.set()
         self.running = [job for job in self.running if not job.ended]
+
+
+def _blocks_of_reply(job: Job) -> list[int]:
+    """They take room, as in a real engine, but no prompt will hit them: a trace brings its own replies."""
+    count = (job.prompt_tokens + job.generated) // BLOCK_TOKENS - len(job.blocks)
+    return [random.getrandbits(64) for _ in range(count)]

@@ -151,3 +151,10 @@ def test_rerank_gives_the_best_first_and_generates_nothing(url):
     after = metrics(url)
     assert first > second and reply["usage"]["prompt_tokens"] == 6
     assert [after[key] - before[key] for key in ("prompt_tokens_total", "generation_tokens_total")] == [6, 0]
+
+
+def test_a_reply_takes_room_in_the_cache():
+    with simulated_server(**FREE, cache_tokens=64) as url:
+        cached(url, words(33))
+        post(url, prompt="a", max_tokens=48, ignore_eos=True)
+        assert cached(url, words(33)) == 16
