@@ -12,10 +12,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from replay import compile as compiling
 from replay.analyze import diff as diffing
 from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
-from replay.compile import trace as compiling
 from replay.errors import InputError, as_keyword, spell
 from replay.run import Watcher, run
 from replay.settings import DEFAULT_TIMEOUT_S, settings_of

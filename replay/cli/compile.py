@@ -9,7 +9,7 @@ import typer
 from replay.cli import inspect
 from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, Force, Json, option
-from replay.errors import InputError
+from replay.errors import InputError, as_flag, spell
 from replay.printable import printable
 
 app = typer.Typer()
@@ -166,14 +166,14 @@ def _compile(
     recipe: Path | dict[str, Any], output: Path, force: bool, as_json: bool, overrides: dict[str, Any] | None = None
 ) -> None:
     from replay.cli.steps import showing_steps
-    from replay.compile.trace import compile_trace
+    from replay.compile import compile_trace
 
     with showing_steps() as progress:
         done = compile_trace(recipe, output, force=force, overrides=overrides, progress=progress)
     for note in done.notes:
         say(f"note: {note}")
     if as_json:
-        print_json(vars(done) | {"path": str(output)})
+        print_json(vars(done) | {"path": str(output), "notes": [spell(note, as_flag) for note in done.notes]})
         return
     grouped = f" in {done.conversations:,} conversations" if done.conversations < done.requests else ""
     timing = f"over {done.span_s:,.3f} s" if done.span_s else "all due at once"

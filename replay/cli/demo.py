@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, as_flag
 
 app = typer.Typer()
 
@@ -29,7 +29,7 @@ def demo(
     from replay.analyze.diff import diff
     from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
-    from replay.compile.trace import compile_trace
+    from replay.compile import compile_trace
     from replay.render.diff import metrics_table
     from replay.render.terminal import print_caveats, print_line, print_table
     from replay.run import run
@@ -81,6 +81,4 @@ def _step(title: str, *command: object) -> None:
 
 
 def _flags(values: dict[str, Any]) -> list[str]:
-    from replay.compile.recipe import flag
-
-    return [word for key, value in values.items() for word in (flag(key), str(value))]
+    return [word for key, value in values.items() for word in (as_flag(key), str(value))]

@@ -1,19 +1,18 @@
-"""Shows the steps of long work on stderr: a bar in a terminal, an occasional line in a log."""
+"""OnSteps the steps of long work on stderr: a bar in a terminal, an occasional line in a log."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from replay.cli.console import say
+from replay.compile import OnStep
 
 _LOG_EVERY_S = 5
 
-Show = Callable[[str, int, int | None], None]
-
 
 @contextlib.contextmanager
-def showing_steps() -> Iterator[Show]:
+def showing_steps() -> Iterator[OnStep]:
     if not sys.stderr.isatty():
         yield _logger()
         return
@@ -35,7 +34,7 @@ def showing_steps() -> Iterator[Show]:
         yield show
 
 
-def _logger() -> Show:
+def _logger() -> OnStep:
     due = time.monotonic() + _LOG_EVERY_S
 
     def show(step: str, done: int, total: int | None) -> None:

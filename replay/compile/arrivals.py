@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from replay.compile.draws import Stream, gap_variation, gaps
 from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 LATEST_NS = 10 * 365 * 86_400 * 10**9
 
@@ -24,10 +24,10 @@ def arrivals_ns(recipe: Recipe, count: int | None) -> npt.NDArray[np.int64]:
     seconds = (beat / rate for beat in beats) if rate else _through_stages(beats, recipe.stages)
     times = np.fromiter(itertools.islice(seconds, count), np.float64)
     if len(times) < (count or 1):
-        cure = "Lengthen them or raise their rates" + (", or lower -n." if count else ".")
+        cure = "Lengthen them or raise their rates" + (f", or lower {setting('n')}." if count else ".")
         raise InputError(f"The stages hold {len(times):,} arrivals, and {count or 1:,} are needed. {cure}")
     if times[-1] > LATEST_NS / 1e9:
-        raise InputError("At this rate the trace would last over ten years. Raise --rate.")
+        raise InputError(f"At this rate the trace would last over ten years. Raise {setting('rate')}.")
     return np.rint(times * 1e9).astype(np.int64)
 
 

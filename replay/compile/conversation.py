@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-Progress = Callable[[str, int, int | None], None]  # a step's name, how much of it is done, and the total if known
+from replay.errors import setting
+
+OnStep = Callable[[str, int, int | None], None]  # a step's name, how much of it is done, and the total if known
+
+NO_LENGTHS = f"With no replies to measure, pass {setting('output_tokens', 'DIST')} to supply their lengths."
+FILTERED = "Loosen the filters named."
 
 
 class Passage(msgspec.Struct, gc=False, array_like=True):
@@ -65,11 +70,25 @@ class Conversation(msgspec.Struct, gc=False, array_like=True):
 
 
 @dataclass
+class Skip(Exception):
+    """A sound row that gives no request."""
+
+    reason: str  # it follows a count: "without a reply"
+    cure: str | None = None  # offered if nothing is left
+
+
+@dataclass
 class Tally:
     """What was left out of a source or changed on the way, for the user to be told."""
 
     skipped: Counter[str] = field(default_factory=Counter)  # by reason, such as "without a reply"
     remarks: Counter[str] = field(default_factory=Counter)  # sentences, in which `{}` stands for the count
+    cures: list[str] = field(default_factory=list)
+
+    def skip(self, skip: Skip, count: int = 1) -> None:
+        self.skipped[skip.reason] += count
+        if count and skip.cure and skip.cure not in self.cures:
+            self.cures.append(skip.cure)
 
     def skips(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())

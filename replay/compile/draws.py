@@ -6,7 +6,6 @@ NumPy keeps PCG64's raw integers stable but not its distributions, so everything
 import bisect
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -15,9 +14,10 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
+from replay import units
+
 MOST_TOKENS = 10_000_000  # in one prompt or reply
 _MOST_THINK_S = 86_400
-_SECONDS = {"ms": 1e-3, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _NORMAL = NormalDist()
 
 Curve = Callable[[float], float]
@@ -44,13 +44,6 @@ class Stream:
 
     def shuffled(self, count: int) -> npt.NDArray[np.intp]:
         return np.argsort(np.random.PCG64(self.key).random_raw(count), kind="stable")
-
-
-def seconds(text: str) -> float:
-    """A duration such as `90`, `500ms` or `2h`."""
-    match = re.fullmatch(r"(.*?)\s*(ms|s|min|m|h|d)?", text.strip(), re.DOTALL)
-    assert match
-    return _number(match[1]) * _SECONDS[match[2] or "s"]
 
 
 def _number(text: str) -> float:
@@ -97,7 +90,7 @@ def lengths(spec: str | int) -> Distribution:
 
 
 def pauses_ms(spec: str | float) -> Distribution:
-    return _distribution(str(spec), lambda text: round(seconds(text) * 1000), 0, _MOST_THINK_S * 1000)
+    return _distribution(str(spec), lambda text: round(units.as_ns(units.seconds(text)) / 1e6), 0, _MOST_THINK_S * 1000)
 
 
 def _distribution(spec: str, number: Callable[[str], float], low: int, high: int) -> Distribution:

@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
+from replay import units
 from replay.compile import draws
-from replay.errors import InputError
+from replay.errors import InputError, Value, setting
 
 MOST_CONVERSATIONS = 100_000_000
 _MOST_RECIPE_BYTES = 1 << 20
@@ -90,28 +91,13 @@ class Recipe(_Table, frozen=True):
 
 _KEYS = {*Recipe.__struct_fields__, *Traffic.__struct_fields__, *Stage.__struct_fields__}
 _READING = ("format", "split", "config", "columns", "encoding", "time_unit", "date_order", "block_tokens", "window")
+_FILTER_INSTEAD = f"Remove {setting('input_tokens')}, or filter with {setting('max_input_tokens')}."
 _DIST = "512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N"
 
 
-def flag(key: str) -> str:
-    return {"n": "-n", "columns": "--column"}.get(key, "--" + key.replace("_", "-"))
-
-
-def with_keys(message: str) -> str:
-    """A message for the author of a recipe: keys where it names flags."""
-    keys = {flag(key): f"`{key}`" for key in _KEYS - {"tokenizer"}}
-    return re.sub(r"(?<![\w/.-])--?[a-z][a-z-]*", lambda match: keys.get(match[0], match[0]), message)
-
-
-def window_ns(spec: str) -> tuple[int, int | None]:
-    """`START,END` in seconds from a source's first request. Either may be empty."""
-    ends = re.split(r"[,:]|\.\.", spec)
-    if len(ends) != 2:
-        raise ValueError("it needs a start and an end")
-    start, end = (round(draws.seconds(text) * 1e9) if text.strip() else None for text in ends)
-    if end is not None and end <= (start or 0):
-        raise ValueError("it must end after it starts")
-    return start or 0, end
+def as_key(name: str, value: Value = None) -> str:
+    """A setting as the author of a recipe writes it."""
+    return f"`{name}`" if value is None else f"`{name} = {json.dumps(value)}`"
 
 
 _SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
@@ -122,7 +108,7 @@ _SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
     "think_time": (draws.pauses_ms, "up to a day, such as 2, 500ms, uniform:1,5 or lognormal:10,5"),
     "prefix_pick": (draws.zipf_exponent, "even, zipf or zipf:EXPONENT"),
     "arrival": (draws.gap_variation, "poisson, constant or gamma:CV"),
-    "window": (window_ns, "START,END from the first request, such as 600,900 or 2h,3h"),
+    "window": (units.span_s, "START,END from the first request, such as 600,900 or 2h,3h"),
 }
 
 
@@ -162,9 +148,9 @@ def checked_recipe(mapping: Mapping[str, Any]) -> Recipe:
     except (ValueError, TypeError) as error:
         raise InputError(f"A name or value cannot be stored in the trace ({error}). Use plain UTF-8 text.") from None
     if recipe.rate and recipe.stages:
-        raise InputError("--rate and stages both set the rate. Keep one of them.")
+        raise InputError(f"{setting('rate')} and stages both set the rate. Keep one of them.")
     if recipe.arrival and not (recipe.rate or recipe.stages):
-        raise InputError("--arrival shapes the gaps at a rate, but there is none. Add --rate.")
+        raise InputError(f"{setting('arrival')} shapes the gaps at a rate, but there is none. Add {setting('rate')}.")
     _check_syntax(recipe, "arrival")
     for traffic in recipe.traffic:
         _check_traffic(traffic, counted=bool(recipe.n or recipe.stages))
@@ -194,36 +180,38 @@ def _explained(error: str) -> str:
         return f"{problem}. A recipe has one or more [[traffic]] tables, and may have [[stages]]."
     if problem.startswith("Invalid enum"):
         choices = next(field.type for field in msgspec.structs.fields(Traffic) if field.name == key)
-        return f"{flag(key)} is not valid. Use one of {', '.join(get_args(get_args(choices)[0]))}."
-    return f"{flag(key) if key in _KEYS and 'stages' not in place else place} is not valid. {problem}."
+        return f"{setting(key)} is not valid. Use one of {', '.join(get_args(get_args(choices)[0]))}."
+    return f"{setting(key) if key in _KEYS and 'stages' not in place else place} is not valid. {problem}."
 
 
 def _check_traffic(traffic: Traffic, counted: bool) -> None:
     if traffic.source is None:
         for key in ("input_tokens", "output_tokens"):
             if getattr(traffic, key) is None:
-                raise InputError(f"Traffic with no source needs {flag(key)}: {_DIST}.")
+                raise InputError(f"Traffic with no source needs {setting(key)}: {_DIST}.")
         for key in _READING:
             if getattr(traffic, key):
-                raise InputError(f"{flag(key)} says how to read a source, but there is none. Add one, or remove it.")
+                raise InputError(f"{setting(key)} says how to read a source, but there is none. Add one, or remove it.")
         if not counted:
-            raise InputError("Generated traffic has no end of its own. Set -n, or stages.")
+            raise InputError(f"Generated traffic has no end of its own. Set {setting('n')}, or stages.")
     elif not (traffic.source.startswith("hf:") or os.path.exists(traffic.source)):
         raise InputError(f"{traffic.source} does not exist. Check the path; a Hugging Face dataset is hf:NAME.")
     elif traffic.input_tokens is not None:
-        raise InputError("A source has its own prompts. Remove --input-tokens, or filter with --max-input-tokens.")
+        raise InputError(f"A source has its own prompts. {_FILTER_INSTEAD}")
     elif traffic.turns not in (None, "first", "all"):
-        raise InputError(f"--turns {traffic.turns} is not valid for a source. Use first or all.")
-    for side in ("input", "output"):
-        least, most = getattr(traffic, f"min_{side}_tokens"), getattr(traffic, f"max_{side}_tokens")
+        raise InputError(f"{setting('turns')} {traffic.turns} is not valid for a source. Use first or all.")
+    for low, high in (("min_input_tokens", "max_input_tokens"), ("min_output_tokens", "max_output_tokens")):
+        least, most = getattr(traffic, low), getattr(traffic, high)
         if most is not None and (least or 0) > most:
-            raise InputError(f"--min-{side}-tokens is above --max-{side}-tokens, so nothing can pass. Swap them.")
+            raise InputError(f"{setting(low)} is above {setting(high)}, so nothing can pass. Swap them.")
     if traffic.think_time is not None and traffic.source is None and traffic.turns is None:
-        raise InputError("--think-time is the pause between turns, but each request is alone. Add --turns.")
+        raise InputError(
+            f"{setting('think_time')} is the pause between turns, but there are none. Add {setting('turns')}."
+        )
     if traffic.share and not counted:
-        raise InputError("A `share` needs a whole to be a share of. Set -n, or stages.")
+        raise InputError(f"A `share` needs a whole to be a share of. Set {setting('n')}, or stages.")
     if traffic.prefix_tokens is None and (traffic.prefixes or traffic.prefix_pick):
-        raise InputError("A pool of prefixes needs their length. Add --prefix-tokens.")
+        raise InputError(f"A pool of prefixes needs their length. Add {setting('prefix_tokens')}.")
     for key in Traffic.__struct_fields__:
         if key in _SYNTAX and (key != "turns" or traffic.source is None):
             _check_syntax(traffic, key)
@@ -235,4 +223,4 @@ def _check_syntax(table: Recipe | Traffic, key: str) -> None:
         try:
             parse(value)
         except ValueError as error:
-            raise InputError(f"{flag(key)} {value} is not valid: {error}. Write {forms}.") from None
+            raise InputError(f"{setting(key)} {value} is not valid: {error}. Write {forms}.") from None

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from replay.compile.conversation import Progress
+from replay.compile.conversation import OnStep
 from replay.compile.prefixes import PrefixTree
 from replay.compile.selection import Selection
 from replay.compile.timeline import Entry
@@ -17,7 +17,7 @@ _BATCH_ROWS, _BATCH_TOKENS = 4096, 500_000
 
 
 def row_batches(
-    entries: npt.NDArray[np.int64], selections: Sequence[Selection], earlier: PrefixTree, progress: Progress
+    entries: npt.NDArray[np.int64], selections: Sequence[Selection], earlier: PrefixTree, progress: OnStep
 ) -> Iterator[pa.RecordBatch]:
     rows: list[tuple[Any, ...]] = []
     tokens, loaded = 0, None

@@ -10,17 +10,20 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from replay.compile.conversation import Conversation, Progress, Tally, Turn
+from replay import units
+from replay.compile.conversation import FILTERED, NO_LENGTHS, Conversation, OnStep, Skip, Tally, Turn
 from replay.compile.draws import MOST_TOKENS, Stream
-from replay.compile.recipe import Traffic, flag, window_ns
+from replay.compile.recipe import Traffic
 from replay.compile.shaping import generated, shaped
-from replay.compile.sources.read import read_source
+from replay.compile.sources import read_source
 from replay.compile.spool import Spool
 from replay.compile.text.generator import Prose, Words, despite_broken_rule
 from replay.compile.text.tokenizer import Ids
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 _BATCH = 128
+_OUTSIDE = Skip(f"outside {setting('window')}", FILTERED)
+_REPEATED = f"Conversations reused by {setting('repeat', True)}, which warms the server's cache: {{}}."
 _MOST_FRUITLESS_DRAWS = 20_000
 _FILTERS: dict[str, tuple[Callable[[Turn], int], Callable[[int, int], bool], str]] = {
     "min_input_tokens": (lambda turn: turn.input_tokens, operator.lt, "under"),
@@ -41,12 +44,12 @@ class Selection:
     tally: Tally
     encode: Callable[[list[str]], list[Ids]]
     writer: Callable[[], Words | Prose]  # made on first use: recorded text needs none
-    progress: Progress
+    progress: OnStep
     recount: bool  # whether the counts in a trace of ours are another tokenizer's
     offsets: "array[int]" = field(default_factory=lambda: array("q"))
 
-    def fill(self, wanted: int | None, asker: str) -> None:
-        """Keeps `wanted` conversations, or all. `asker` is what asks for that many, for messages."""
+    def fill(self, wanted: int | None, asker: str | None) -> None:
+        """Keeps `wanted` conversations, or all. `asker` is what asks for that many, if not `n` itself."""
         remarks = self.tally.remarks
         if self.traffic.source is None:
             self._keep(generated(self.traffic, self.stream), wanted, wanted)
@@ -54,22 +57,20 @@ class Selection:
             self._keep_recorded(wanted, asker)
         if skips := self.tally.skips():
             remarks[f"{len(self.offsets):,} kept, {skips}."] = 1
-        remarks["Conversations reused by --repeat, which warms the server's cache: {}."] = (wanted or 0) - len(
-            self.offsets
-        )
+        remarks[_REPEATED] = (wanted or 0) - len(self.offsets)
 
-    def _keep_recorded(self, wanted: int | None, asker: str) -> None:
+    def _keep_recorded(self, wanted: int | None, asker: str | None) -> None:
         candidates, timed = self._candidates()
         sampled = wanted is not None and not timed
         order = (self.stream / "sample").shuffled(len(candidates)) if sampled else np.arange(len(candidates))
         kept = self._keep(map(self.spool.get, candidates[order].tolist()), wanted, wanted or len(candidates))
         if not kept:
-            raise InputError(f"{self._has('no')}. {self._cure_for_none()}")
+            raise InputError(f"{self._has('no')}. {' '.join(self.tally.cures) or 'Check that it is the right file.'}")
         if wanted and len(kept) < wanted and not self.traffic.repeat:
-            fewer = "Lower -n" if asker == "-n" else "Ask for fewer"
+            fewer = f"Lower {setting('n')}" if asker is None else "Ask for fewer"
             raise InputError(
-                f"{self._has(f'{len(kept):,}')}, but {asker} asks for {wanted:,}. {fewer}, "
-                "or pass --repeat to reuse prompts (which warms the server's cache)."
+                f"{self._has(f'{len(kept):,}')}, but {asker or setting('n')} asks for {wanted:,}. {fewer}, "
+                f"or pass {setting('repeat', True)} to reuse prompts (which warms the server's cache)."
             )
         self.offsets = array("q", np.array(self.offsets)[np.argsort(order[kept])].tolist())
         if len(kept) == wanted and kept[-1] + 1 < len(candidates):
@@ -79,27 +80,27 @@ class Selection:
 
     def _candidates(self) -> tuple[npt.NDArray[np.int64], bool]:
         """The spool's offsets of the source's conversations in order of time, and whether their times differ."""
-        start, end = window_ns(self.traffic.window or ",")
+        start, end = map(units.as_ns, units.span_s(self.traffic.window or ","))
         offsets, times, earliest, untimed = array("q"), array("q"), 2**63, 0
         for conversation in read_source(self.traffic, self.tally, self.progress):
             time = conversation.time_ns or 0
             untimed += conversation.time_ns is None
             earliest = min(earliest, time)
-            if end is not None and time - earliest >= end:  # late whatever follows, so it need not be kept
-                self.tally.skipped["outside --window"] += 1
+            if self.traffic.window and time - earliest >= end:  # late whatever follows, so it need not be kept
+                self.tally.skip(_OUTSIDE)
             else:
                 offsets.append(self.spool.put(conversation))
                 times.append(time)
         if untimed and self.traffic.window:
-            raise InputError(f"{self.traffic.source} has no times for --window to cut by. Try --column time=NAME.")
+            cure = setting("columns", "time=NAME")
+            raise InputError(f"{self.traffic.source} has no times for {setting('window')} to cut by. Try {cure}.")
         if 0 < untimed < len(times):
-            raise InputError(
-                f"Only some rows of {self.traffic.source} have times. Pass `--column time=` to ignore them."
-            )
+            cure = setting("columns", "time=")
+            raise InputError(f"Only some rows of {self.traffic.source} have times. Pass {cure} to ignore them.")
         since = np.array(times, np.int64) - min(times, default=0)
         order = np.argsort(since, kind="stable")
-        inside = order[(since[order] >= start) & (since[order] < (end or 2**63 - 1))]
-        self.tally.skipped["outside --window"] += len(order) - len(inside)
+        inside = order[(since[order] >= start) & (since[order] < end)] if self.traffic.window else order
+        self.tally.skip(_OUTSIDE, len(order) - len(inside))
         return np.array(offsets, np.int64)[inside], bool(since.any())
 
     def _keep(self, candidates: Iterator[Conversation], wanted: int | None, total: int | None) -> list[int]:
@@ -142,32 +143,24 @@ class Selection:
     def _passes(self, conversation: Conversation) -> bool:
         """Ends a conversation before its first turn that a filter refuses, so that it has no holes."""
         for index, turn in enumerate(conversation.turns):
-            if reason := self._refusal(turn):
+            if skip := self._refusal(turn):
                 if index:
-                    cut = f"Later turns cut from their conversations, starting at one {reason}: {{}}."
+                    cut = f"Later turns cut from their conversations, starting at one {skip.reason}: {{}}."
                     self.tally.remarks[cut] += len(conversation.turns) - index
                     del conversation.turns[index:]
                 else:
-                    self.tally.skipped[reason] += 1
+                    self.tally.skip(skip)
                 return index > 0
         return True
 
-    def _refusal(self, turn: Turn) -> str | None:
+    def _refusal(self, turn: Turn) -> Skip | None:
         for key, (measure, beyond, side) in _FILTERS.items():
             if (limit := getattr(self.traffic, key)) is not None and beyond(measure(turn), limit):
-                return f"{side} {flag(key)}"
+                return Skip(f"{side} {setting(key)}", FILTERED)
         if turn.input_tokens > MOST_TOKENS:
-            raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set --max-input-tokens.")
-        return None if turn.output_tokens else "with a reply of no tokens"
+            raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set {setting('max_input_tokens')}.")
+        return None if turn.output_tokens else Skip("with a reply of no tokens", NO_LENGTHS)
 
     def _has(self, usable: str) -> str:
         skips = self.tally.skips()
         return f"{self.traffic.source} has {usable} usable conversations" + (f" ({skips})" if skips else "")
-
-    def _cure_for_none(self) -> str:
-        reasons = " ".join(+self.tally.skipped)
-        if "--" in reasons:
-            return "Loosen the filters named."
-        if "reply" in reasons:
-            return "With no replies to measure, pass --output-tokens DIST to supply their lengths."
-        return "Check that it is the right file."

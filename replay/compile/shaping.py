@@ -7,7 +7,7 @@ from replay.compile import draws
 from replay.compile.conversation import Conversation, Part, Passage, Tally, Turn
 from replay.compile.draws import Stream
 from replay.compile.recipe import Traffic
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 _MOST_TURNS = 10_000
 
@@ -17,7 +17,9 @@ def generated(traffic: Traffic, stream: Stream) -> Iterator[Conversation]:
     sizes = draws.lengths(traffic.input_tokens or 1).draws(stream / "input")
     for turns in draws.lengths(traffic.turns or 1).draws(stream / "turns"):
         if turns > _MOST_TURNS:
-            raise InputError(f"--turns gave a conversation of {turns:,} turns. The limit is {_MOST_TURNS:,}.")
+            raise InputError(
+                f"{setting('turns')} gave a conversation of {turns:,} turns. The limit is {_MOST_TURNS:,}."
+            )
         # The lengths name the text, or a trace of long prompts would find a trace of short ones in the cache.
         passages = (Passage(f"{traffic.input_tokens}", size) for size in itertools.islice(sizes, turns))
         parts = [Part("user", passages=[passage]) for passage in passages]
@@ -33,7 +35,7 @@ def shaped(
     for serial, conversation in enumerate(conversations):
         for index, turn in enumerate(conversation.turns):
             if outputs:
-                tally.remarks["Recorded reply lengths that --output-tokens replaced: {}."] += bool(
+                tally.remarks[f"Recorded reply lengths that {setting('output_tokens')} replaced: {{}}."] += bool(
                     turn.reply or turn.output_tokens
                 )
                 turn.reply, turn.output_tokens = None, next(outputs)

@@ -12,7 +12,7 @@ from replay.compile.arrivals import LATEST_NS
 from replay.compile.conversation import Conversation
 from replay.compile.draws import Stream
 from replay.compile.selection import Selection
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 
 class Entry(NamedTuple):
@@ -61,7 +61,7 @@ def timeline(
         for index, turn in enumerate(conversation.turns):
             if start_ns + turn.offset_ns > LATEST_NS:
                 source = selections[traffic].traffic.source
-                raise InputError(f"The times of {source} span over ten years. Check them and --time-unit.")
+                raise InputError(f"The times of {source} span over ten years. Check them and {setting('time_unit')}.")
             entries.extend(Entry(start_ns + turn.offset_ns, session, first + index, traffic, offset, index))
     rows = np.array(entries, np.int64).reshape(-1, len(Entry._fields))
     return rows[np.argsort(rows[:, 0], kind="stable")]

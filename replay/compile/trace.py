@@ -11,18 +11,18 @@ from typing import Any
 import msgspec
 
 from replay.compile.arrivals import arrivals_ns
-from replay.compile.conversation import Progress, Tally
+from replay.compile.conversation import OnStep, Tally
 from replay.compile.draws import Stream
 from replay.compile.prefixes import PrefixTree
-from replay.compile.recipe import Recipe, Traffic, checked_recipe, read_recipe, with_keys
+from replay.compile.recipe import Recipe, Traffic, as_key, checked_recipe, read_recipe
 from replay.compile.rows import row_batches
 from replay.compile.selection import Selection
-from replay.compile.sources.traces import is_counted, is_trace, tokenizer_of
+from replay.compile.sources import is_counted, is_trace, tokenizer_of
 from replay.compile.spool import Spool
 from replay.compile.text.generator import Prose, Words, despite_broken_rule
 from replay.compile.text.tokenizer import WORDS, Tokenizer, load_tokenizer
 from replay.compile.timeline import Entry, apportion, timeline
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, setting, spell
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
 from replay.trace.schema import TRACE_SCHEMA
@@ -41,7 +41,7 @@ class Compiled:
     span_s: float
     requests_hash: str
     schedule_hash: str
-    notes: list[str]  # what was skipped or changed, and why
+    notes: list[str]  # what was skipped or changed, and why; their settings are not yet spelled
 
 
 def compile_trace(
@@ -50,7 +50,7 @@ def compile_trace(
     *,
     force: bool = False,
     overrides: Mapping[str, Any] | None = None,
-    progress: Progress = lambda step, done, total: None,
+    progress: OnStep = lambda step, done, total: None,
 ) -> Compiled:
     """Writes the trace of a recipe: a TOML file, or a mapping of the same shape. Prints nothing.
 
@@ -70,20 +70,20 @@ def compile_trace(
     except InputError as error:
         if isinstance(recipe, Mapping):
             raise
-        raise InputError(f"{recipe}: {with_keys(str(error))}") from None
+        raise InputError(f"{recipe}: {spell(error.message, as_key)}") from None
     except OSError as error:
         raise ReplayError(f"Cannot write beside {path}: {error.strerror}. Free some space there.") from None
 
 
-def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Compiled:
+def _compile(recipe: Recipe, path: Path, spool: Spool, progress: OnStep) -> Compiled:
     notes: list[str] = []
     seed = Stream(str(recipe.seed))
     starts_ns = arrivals_ns(recipe, recipe.n) if recipe.stages else None
     total = recipe.n if starts_ns is None else len(starts_ns)
     counts = apportion(total, [traffic.share or 1 for traffic in recipe.traffic]) if total else None
 
-    asker = "the schedule of stages" if recipe.n is None else "-n"
-    asker = f"its share of {asker}" if len(recipe.traffic) > 1 else asker
+    asker = "the schedule of stages" if recipe.n is None else None
+    asker = f"its share of {asker or setting('n')}" if len(recipe.traffic) > 1 else asker
 
     progress("Loading the tokenizer", 0, None)
     name, tokenizer = _tokenizer(recipe, notes)
@@ -101,7 +101,7 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Co
         else:
             selection.fill(counts[index] if counts else None, asker)
         if text and selection.offsets and not prose.cache_info().currsize:
-            notes.append(f"{traffic.source} has text of its own, so --text was not used.")
+            notes.append(f"{traffic.source} has text of its own, so {setting('text')} was not used.")
         return selection
 
     selections = [select(index, traffic) for index, traffic in enumerate(recipe.traffic)]
@@ -118,7 +118,8 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: Progress) -> Co
     if words.cache_info().currsize and words().checks_all:
         notes.append(f"{name} does not count joined words one by one, so every generated prompt was encoded to fit.")
     if any(traffic.think_time for traffic in recipe.traffic) and not entries[:, Entry._fields.index("turn")].any():
-        notes.append("No conversation has a second turn, so --think-time changed nothing. Try --turns all.")
+        cure = setting("turns", "all")
+        notes.append(f"No conversation has a second turn, so {setting('think_time')} changed nothing. Try {cure}.")
     for index, selection in enumerate(selections):
         notes += [f"{_label(index, selection.traffic)}: {note}" for note in selection.tally.notes()]
     written = TraceFile(path)
@@ -146,8 +147,8 @@ def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]
     try:
         if name is None:
             raise InputError(
-                "Lengths need a tokenizer. Pass --tokenizer with the Hugging Face name or folder of the model "
-                "that the server runs, or `words` for the simulated server."
+                f"Lengths need a tokenizer. Pass {setting('tokenizer')} with the Hugging Face name or folder of the "
+                "model that the server runs, or `words` for the simulated server."
             )
         return name, load_tokenizer(name)
     except InputError:
@@ -155,6 +156,6 @@ def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]
             raise
     notes.append(
         f"The trace's tokenizer {f'{name} cannot be loaded' if name else 'is not recorded'}, so prefix_tokens "
-        "is estimated from shared words. Pass --tokenizer for exact counts."
+        f"is estimated from shared words. Pass {setting('tokenizer')} for exact counts."
     )
     return name, WORDS

@@ -1,1 +1,4 @@
-"""The file formats: schema, hashes, reading, writing and the journal."""
+"""The file formats: traces, results and journals. Every module but `conform`, `hashes` and `seal` is its face.
+
+Nothing is imported here, so that a worker can have `rows`, `journal` and `outcome` without pyarrow.
+"""

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from replay.trace.schema import MESSAGE, OUTPUT_TEXT, RESULT_SCHEMA
+from replay.wire.apis import APIS
 
 KNOWN_FIELDS = {field.name: field for field in [*RESULT_SCHEMA, OUTPUT_TEXT]}
 _LEAST = {"arrival_ns": 0, "turn": 0, "think_ns": 0, "input_tokens": 0, "prefix_tokens": 0, "output_tokens": 1}
@@ -36,10 +37,10 @@ def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
     column = batch[name]
     if name not in KNOWN_FIELDS:
         return column
-    if column.null_count and (name in _NEEDED or not field.nullable):
-        raise Unusable(f"has rows with no `{name}`. Fill them in or remove them.")
     if column.type != field.type:
         column = _cast(column, field)
+    if column.null_count and (name in _NEEDED or not field.nullable):
+        raise Unusable(f"has rows with no `{name}`. Fill them in or remove them.")
     column.validate(full=True)  # Parquet's reader does not check UTF-8
     _check_values(name, column)
     return column
@@ -60,6 +61,8 @@ def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _cast_messages(column: pa.Array) -> pa.Array:
+    if column.null_count:
+        raise Unusable("has rows with no `messages`. Fill them in or remove them.")
     items = column.flatten()
     fields = dict(zip((field.name for field in items.type), items.flatten(), strict=True))
     if others := [name for name in fields if MESSAGE.get_field_index(name) < 0]:
@@ -79,8 +82,8 @@ def _check_values(name: str, column: pa.Array) -> None:
         if high > _LATEST_NS:
             raise Unusable(f"has {high} in `{name}`: over ten years. Count nanoseconds from the start of the run.")
     elif name == "endpoint":
-        if unknown := set(column.to_pylist()) - {None, "chat", "completions"}:
-            raise Unusable(f"has {unknown.pop()!r} in `endpoint`. Use chat or completions, or upgrade replay.")
+        if unknown := set(column.to_pylist()) - {None, *APIS}:
+            raise Unusable(f"has {unknown.pop()!r} in `endpoint`. Use {' or '.join(APIS)}, or upgrade replay.")
     elif name == "extra":
         _check_json_objects(column, "`extra`")
     elif name == "messages":

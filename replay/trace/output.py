@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from replay.errors import InputError, ReplayError
+from replay.errors import InputError, ReplayError, setting
 
 
 def check_output(path: Path, force: bool) -> None:
@@ -16,7 +16,9 @@ def check_output(path: Path, force: bool) -> None:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, and would be replaced by one. Choose another name.")
         if path.exists() and not force:
-            raise InputError(f"{path} already exists. Pass --force to replace it, or choose another name.")
+            raise InputError(
+                f"{path} already exists. Pass {setting('force', True)} to replace it, or choose another name."
+            )
         if not path.parent.exists():
             raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
         probe = _temporary(path)

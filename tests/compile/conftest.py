@@ -4,7 +4,8 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from replay.compile.trace import compile_trace
+from replay.compile import compile_trace
+from replay.errors import as_flag, spell
 
 TOP_KEYS = ("tokenizer", "seed", "n", "rate", "arrival", "stages")
 
@@ -13,7 +14,7 @@ class Made:
     """A compiled trace, read back with pyarrow alone."""
 
     def __init__(self, compiled):
-        self.path, self.notes = compiled.path, "\n".join(compiled.notes)
+        self.path, self.notes = compiled.path, spell("\n".join(compiled.notes), as_flag)
         self.hashes = compiled.requests_hash, compiled.schedule_hash
         self.rows = pq.read_table(compiled.path).to_pylist()
 

@@ -89,7 +89,7 @@ def test_all_turns_are_requests_with_the_recorded_history(make, save):
 
 def test_a_source_with_no_replies_asks_for_lengths_and_then_stands_in_for_them(make, save):
     source = save([{"question_id": 1, "category": "maths", "turns": ["one", "two two", "three"]}])
-    with pytest.raises(InputError, match=r"1 without a reply.*--output-tokens DIST"):
+    with pytest.raises(InputError, match=r"1 without a reply.*output_tokens=.DIST"):
         make(source)
     made = make(source, output_tokens=5, turns="all")
     assert (made["input_tokens"], made["tag"]) == ([1, 8, 14], ["maths"] * 3)
@@ -153,7 +153,7 @@ def test_asking_for_more_than_there_is_names_both_figures_unless_repeats_are_wan
 
 
 def test_a_filter_that_matches_nothing_is_an_error_and_leaves_no_file(make, save, tmp_path):
-    with pytest.raises(InputError, match="5 under --min-input-tokens"):
+    with pytest.raises(InputError, match="5 under `min_input_tokens`"):
         make(save(pairs(5)), min_input_tokens=100)
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 

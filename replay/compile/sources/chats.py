@@ -4,8 +4,8 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from replay.compile.conversation import Conversation, Part, Turn
-from replay.compile.sources.row import Reading, Row, Skip
+from replay.compile.conversation import NO_LENGTHS, Conversation, Part, Skip, Turn
+from replay.compile.sources.row import Reading, Row
 from replay.compile.sources.values import BadRow, as_json, column, count, is_blank, nested, shown, text
 from replay.errors import setting
 
@@ -77,7 +77,7 @@ def _request(parts: list[Part], length: Any, fields: dict[str, Any], reading: Re
         raise Skip("without a prompt")
     tokens = 0 if length is None else count(length, "output length")
     if not (tokens or reading.traffic.output_tokens):
-        raise Skip("without a reply length")
+        raise Skip("without a reply length", NO_LENGTHS)
     return Conversation(parts, [Turn(len(parts), output_tokens=tokens, extra=as_json(fields))])
 
 
@@ -94,7 +94,8 @@ def _exchanges(parts: list[Part], extra: str | None, reading: Reading) -> Conver
         chosen = asked
     if not chosen:
         calls = any(part.extra for part in replies.values())
-        raise Skip("with only a tool call as reply" if calls else "without a reply" if asked else "without a prompt")
+        reason = "with only a tool call as reply" if calls else "without a reply"
+        raise Skip(reason, NO_LENGTHS) if asked else Skip("without a prompt")
     if every:
         remarks["User turns with no reply, which are therefore not requests: {}."] += len(asked) - len(chosen)
         remarks["Replies to tool results, which follow no user turn and are therefore not requests: {}."] += sum(

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.compile.conversation import Progress, Tally
+from replay.compile.conversation import OnStep, Tally
 from replay.compile.recipe import Traffic
 from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, possible_headers
 from replay.compile.sources.json_rows import json_rows
@@ -44,7 +44,7 @@ class Table(NamedTuple):
     numbered: Iterator[tuple[int, Any]]
 
 
-def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: Progress) -> Iterator[Table]:
+def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: OnStep) -> Iterator[Table]:
     """The rows of each file of a source. Each must be read before the next is asked for."""
     source = traffic.source or ""
     path = Path(source)
@@ -93,7 +93,7 @@ def _refusing(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or truncated ({cause}). Copy or download it again.") from None
 
 
-def _watched(rows: Iterable[Any], path: Path, file: io.BufferedReader, progress: Progress) -> Iterator[Any]:
+def _watched(rows: Iterable[Any], path: Path, file: io.BufferedReader, progress: OnStep) -> Iterator[Any]:
     size = path.stat().st_size if file.seekable() else None
     with _refusing(path):
         for index, row in enumerate(rows):
@@ -178,7 +178,7 @@ def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
     return {name: strip(value) for name, value in row.items()}
 
 
-def _hub_rows(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[tuple[int, Any]]:
+def _hub_rows(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[tuple[int, Any]]:
     name = (traffic.source or "").removeprefix("hf:")
     try:
         with quiet_libraries():

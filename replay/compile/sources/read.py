@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from replay.compile.conversation import Conversation, Progress, Tally
+from replay.compile.conversation import Conversation, OnStep, Skip, Tally
 from replay.compile.recipe import Traffic
 from replay.compile.sources.files import AS_TEXT, Table, tables
 from replay.compile.sources.formats import ALIASES, FORMATS, GENERIC, TEXT, Binding, Format, plain, unit_in
-from replay.compile.sources.row import Reading, Row, Skip
+from replay.compile.sources.row import Reading, Row
 from replay.compile.sources.traces import is_trace, read_trace
 from replay.compile.sources.values import BadRow, Broken, column, label, shown, time_ns
 from replay.errors import InputError, setting
@@ -18,7 +18,7 @@ _LOOK_AHEAD = 20  # rows in which a format may show itself
 _BAD_ROWS_SHOWN = 3
 
 
-def read_source(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[Conversation]:
+def read_source(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[Conversation]:
     if is_trace(traffic):
         yield from read_trace(traffic, tally, progress)
         return
@@ -100,7 +100,7 @@ def _conversations(rows: Table, formats: Sequence[Format], reading: Reading) -> 
             for turn in conversation.turns:
                 turn.model, turn.tag = label(row.get("model")), label(row.get("tag"))
         except Skip as skip:
-            tally.skipped[str(skip)] += 1
+            tally.skip(skip)
         except BadRow as fault:
             _bad_row(f"{rows.place} {number} {fault}", isinstance(fault, Broken), reading)
         except InputError as error:

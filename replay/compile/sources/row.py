@@ -9,10 +9,6 @@ from replay.compile.recipe import Traffic
 Row = dict[str, Any]  # a row's values by their role, such as `prompt`, whatever the file calls them
 
 
-class Skip(Exception):
-    """A sound row that gives no request. Its text follows a count: "without a reply"."""
-
-
 @dataclass
 class Reading:
     traffic: Traffic

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from replay.compile.conversation import Conversation, Part, Progress, Tally, Turn
+from replay.compile.conversation import Conversation, OnStep, Part, Tally, Turn
 from replay.compile.recipe import Traffic
 from replay.errors import InputError, setting
 from replay.trace.read import TraceFile
@@ -40,7 +40,7 @@ def tokenizer_of(traffic: Traffic) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def read_trace(traffic: Traffic, tally: Tally, progress: Progress) -> Iterator[Conversation]:
+def read_trace(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[Conversation]:
     trace = TraceFile(traffic.source or "")
     if foreign := [name for name in trace.columns if name not in (*RESULT_SCHEMA.names, OUTPUT_TEXT.name)]:
         tally.remarks[f"Columns that a trace does not have were left out: {', '.join(foreign)}."] = 1

@@ -14,7 +14,7 @@ import xxhash
 from replay.compile.conversation import Passage, Tally
 from replay.compile.draws import Stream
 from replay.compile.text.tokenizer import SYLLABLE_WORDS, Ids, Tokenizer
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 _T = TypeVar("_T")
 _FEWEST_WORDS = 64
@@ -124,14 +124,14 @@ class Prose:
             [np.zeros(0, np.intp), *(np.array(tokenizer.token_starts(c[0]), np.intp) + c.start() for c in chunks)]
         )
         if len(self._offsets) < 16:
-            raise InputError(f"{path} has only {len(self._offsets)} tokens. Give --text some pages of prose.")
+            raise InputError(f"{path} has only {len(self._offsets)} tokens. Give {setting('text')} pages of prose.")
         starts = self._distinct(self._word_starts())
         self._starts = starts[stream.shuffled(len(starts))]
         self._start_of: dict[tuple[str, int], int] = {}
         self._recent_block = functools.lru_cache(1024)(self._block)
         self._too_short = (
             f"{path} is too short for this trace, so prompts repeat themselves or each other, which warms the "
-            "server's cache. A longer --text avoids that."
+            f"server's cache. A longer {setting('text')} avoids that."
         )
 
     def reserve(self, passage: Passage) -> None:
@@ -184,7 +184,7 @@ def _read_prose(path: Path, tally: Tally) -> str:
             text = file.read(_MOST_PROSE_CHARACTERS)
             tally.remarks[f"Only the first {len(text):,} characters of {path} were used."] = len(file.read(1))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give --text a plain text file.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give {setting('text')} a text file.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return text.strip()
