@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from replay.compile import trace as compiling
 from replay.errors import InputError, as_keyword, spell
 from replay.run import Watcher, run
 from replay.settings import DEFAULT_TIMEOUT_S, settings_of
+from replay.trace.journal import journal_path
 from replay.trace.outcome import StopReason
 from replay.trace.read import TraceFile
 from replay.trace.schema import METADATA_KEY
@@ -84,8 +86,16 @@ def run_trace(
     rows, not exceptions. Ctrl-C raises KeyboardInterrupt once the partial result is written.
     """
     settings = settings_of(locals())
-    with _as_file(trace) as path:
-        output, stopped = run(path, Path(output), settings, Watcher(notify=_note), force)
+    output = Path(output)
+    with _as_file(trace, f"{output.name[:200]}.trace") as path:
+        try:
+            output, stopped = run(path, output, settings, Watcher(notify=_note), force)
+        except BaseException:
+            beside = output.parent / path.name  # where `replay recover` looks for a trace that has gone
+            with contextlib.suppress(OSError):
+                if isinstance(trace, pa.Table) and journal_path(output).exists() and not beside.exists():
+                    shutil.move(path, beside)
+            raise
     if stopped and stopped.reason is StopReason.INTERRUPTED:
         raise KeyboardInterrupt
     if stopped:
@@ -118,7 +128,7 @@ def _note(message: str) -> None:
 
 
 @contextlib.contextmanager
-def _as_file(source: PathLike | pa.Table) -> Iterator[Path]:
+def _as_file(source: PathLike | pa.Table, name: str = "table.parquet") -> Iterator[Path]:
     """A table goes through a file, and so through the same checks as any other."""
     if isinstance(source, str | os.PathLike):
         yield Path(source)
@@ -126,6 +136,6 @@ def _as_file(source: PathLike | pa.Table) -> Iterator[Path]:
     if not isinstance(source, pa.Table):
         raise InputError(f"A {type(source).__name__} is no path or Arrow table. Convert it with `pyarrow.table(...)`.")
     with tempfile.TemporaryDirectory(prefix="replay-") as folder:
-        path = Path(folder, "table.parquet")
+        path = Path(folder, name)
         pq.write_table(source, path)
         yield path

@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT_S = 600.0
 _MOST_WORKERS, _MOST_LOCAL_WORKERS = 4096, max(64, 2 * (os.cpu_count() or 1))
 _MOST_URLS = 1024
 _DEEPEST_BODY = 64
-_FROM_THE_TRACE = ("messages", "prompt", "input", "query", "documents")
+PROMPT_FIELDS = ("messages", "prompt", "input", "query", "documents")
 
 T = TypeVar("T")
 
@@ -215,7 +215,7 @@ def _check_body(body: Mapping[str, Any], stream: bool) -> None:
             f"{name} cannot be sent as JSON. It may hold UTF-8 text, finite numbers of up to 64 bits, booleans and "
             f"null, in at most {_DEEPEST_BODY} levels of lists and objects."
         )
-    if prompt := next(filter(body.__contains__, _FROM_THE_TRACE), None):
+    if prompt := next(filter(body.__contains__, PROMPT_FIELDS), None):
         raise InputError(f"{name} cannot set `{prompt}`: the prompts come from the trace. Leave it out.")
     if body.get("stream", stream) is not stream:
         raise InputError(

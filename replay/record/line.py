@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from replay.secrets import HIDDEN, is_secret, spellings_of, split_secrets
+from replay.settings import PROMPT_FIELDS
 from replay.wire import Api, BodyOptions, StreamError
 
 VERSION_KEY, VERSION = "replay_recording", 1
@@ -19,7 +20,7 @@ MOST_BYTES = 128 << 20  # of a request or a reply; a larger one passes unrecorde
 
 _SESSION_HEADER = re.compile(r"(session|conversation)[-_]?(id|affinity)$", re.I)
 _SHORTEST_KEY = 12  # a placeholder such as `ollama` may well be a word of a prompt
-_PROMPT_FIELDS = {"messages", "prompt", "input", "system", "instructions", "query", "documents", "prediction"}
+_TEXT_FIELDS = {*PROMPT_FIELDS, "system", "instructions", "prediction"}
 _SCHEMA_FIELDS = {"tools", "functions", "response_format", "text", "output_config", "guided_json", "structured_outputs"}
 
 
@@ -120,7 +121,7 @@ def line_of(exchange: Exchange) -> bytes:
 
 def _without_secrets(request: dict[str, Any]) -> dict[str, Any]:
     """Prompts and schemas stay as they are: a `key` there is a part of the work."""
-    kept = split_secrets({name: request[name] for name in request.keys() - _PROMPT_FIELDS - _SCHEMA_FIELDS}, [])
+    kept = split_secrets({name: request[name] for name in request.keys() - _TEXT_FIELDS - _SCHEMA_FIELDS}, [])
     if isinstance(tools := request.get("tools"), list):  # one that the server calls itself comes with a login
         kept["tools"] = [
             split_secrets(tool, []) if isinstance(tool, dict) and tool.get("type") == "mcp" else tool for tool in tools

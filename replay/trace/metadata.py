@@ -28,7 +28,8 @@ class ServerInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     owned_by: str | None
     context_tokens: int | None
     forces_length: bool | None
-    fresh_cache: str | None  # the field by which its prefix cache was avoided
+    fresh_cache: str | None  # the field by which its prefix cache was avoided, or `salt`
+    sent: dict[str, dict[str, Any]] = {}  # by API: the fields of every body, but for the model and the prompt
 
 
 class ClientInfo(msgspec.Struct, omit_defaults=True):
@@ -36,6 +37,7 @@ class ClientInfo(msgspec.Struct, omit_defaults=True):
     python: str | None
     platform: str | None
     transport: str | None
+    proxy: bool = False
     workers: int | None = None
     cores: int | None = None
     busy: float | None = None  # this and the next two are known only when the run ends
@@ -54,7 +56,7 @@ class Gauges(msgspec.Struct, frozen=True):
     time_ns: list[int] = []
     running: list[float | None] = []
     waiting: list[float | None] = []
-    kv_cache: list[float | None] = []
+    kv_cache: list[float | None] = []  # a fleet's mean, and the others its sums; the JSON's `by_url` has each replica's
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,32 @@ class RunMetadata:
         """The settings with these roles that differ, each as `name (ours and theirs)`, where both are known."""
         ours, theirs = self._known(), other._known()
         return {
-            name: f"{name} ({json.dumps(ours[name])} and {json.dumps(theirs[name])})"
+            name: _worded(name, ours[name], theirs[name])
             for name in sorted(names_of(*roles))
             if name in ours and name in theirs and (ours[name] or None) != (theirs[name] or None)
         }
+
+    def work_differences(self, other: "RunMetadata") -> dict[str, str]:
+        """How what was really sent to the two servers differs, as `differences` words it."""
+        found = self.differences(other, Role.WORK)
+        ours, theirs = self.server.sent, other.server.sent
+        pairs: dict[str, tuple[Any, Any]] = {
+            "engine": (self.server.engine, other.server.engine),
+            "transport": (self.client.transport, other.client.transport),
+            "workers": (self.client.workers, other.client.workers),
+        }
+        if ours and theirs:
+            found.pop("endpoint", None)
+            pairs["endpoint"] = ",".join(ours), ",".join(theirs)
+        found |= {name: _worded(name, *pair) for name, pair in pairs.items() if all(pair) and pair[0] != pair[1]}
+        told = {*found, *self.settings.extra_body, *other.settings.extra_body}
+        for a, b in ((ours[api], theirs[api]) for api in ours if api in theirs):
+            found |= {
+                name: _worded(name, a.get(name), b.get(name))
+                for name in a | b
+                if a.get(name) != b.get(name) and name not in told
+            }
+        return found
 
     def _known(self) -> dict[str, Any]:
         values = _section(self.stored, "settings")
@@ -119,6 +143,10 @@ def stored_settings(settings: Settings) -> dict[str, Any]:
     secret = {name: sorted(getattr(settings, name)) for name in names_of(Role.SECRET)}
     plain = stored(settings, names_of(Role.SERVER, Role.WORK, Role.CLIENT, Role.SECRET))
     return plain | secret | {"load": stored(settings.load, names_of(Role.LOAD))}
+
+
+def _worded(name: str, ours: Any, theirs: Any) -> str:
+    return f"{name} ({json.dumps(ours)} and {json.dumps(theirs)})"
 
 
 def _section(stored: Mapping[str, Any], key: str) -> dict[str, Any]:

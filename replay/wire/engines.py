@@ -21,14 +21,12 @@ class Engine:
     takes_temperature: bool = True
     any_model: bool = False  # it answers to names that it does not list
     base_model: str | None = None  # the name to send for the model that it lists
+    counts_cached: bool = True  # its count of cached tokens, if it gives one, is true
+    has_template: bool = True
     joins_adapters: bool = False  # an adapter is `base:adapter`; its bare name gets the base model
 
     def forcing(self, api: str) -> tuple[str, ...]:
         return self.forced_by.get(api, ())
-
-    @property
-    def force(self) -> tuple[str, ...]:
-        return self.forcing("chat")
 
 
 _ON_CHAT = dict.fromkeys(_CHAT, _BOTH)
@@ -41,14 +39,14 @@ ENGINES = {
         Engine("vllm", ("vllm", "vllm-frontend-rs"), _ON_ALL, "cache_salt"),
         Engine("sglang", ("sglang",), _ON_CHAT, "cache_salt", joins_adapters=True),
         Engine("llamacpp", ("llamacpp",), dict.fromkeys(_LLAMACPP, ("ignore_eos",)), "cache_prompt", _LLAMACPP),
-        Engine("ollama", ("library", "ollama")),
+        Engine("ollama", ("library", "ollama"), counts_cached=False),
         Engine("trtllm", ("tensorrt_llm",), _ON_CHAT, "cache_salt", ("chat",)),
         Engine("dynamo", (), _ON_CHAT),
         Engine("tgi", ("tgi", "text-generation-inference"), any_model=True, base_model="tgi"),
         Engine("transformers"),
         Engine("openai", chat_limit="max_completion_tokens", takes_temperature=False),
         Engine("anthropic", takes_temperature=False, any_model=True),  # it does not list its aliases
-        Engine("sim", ("replay-sim",), _ON_ALL, "cache_salt"),
+        Engine("sim", ("replay-sim",), _ON_ALL, "cache_salt", has_template=False),
         Engine("generic", (), {**_ON_CHAT, "responses": ("ignore_eos",)}),
     )
 }

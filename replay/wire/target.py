@@ -15,6 +15,12 @@ from replay.wire.apis import APIS
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-request-id"}
+_USUAL_HEADERS = {
+    "User-Agent": f"replay/{__version__}",
+    "Accept": "text/event-stream, application/json",
+    "Accept-Encoding": "identity",  # a compressor would hold tokens back
+    "Content-Type": "application/json",
+}
 _API_ROOT = re.compile(r"/v\d+((alpha|beta)\d*)?(/|$)|/openai/deployments/[^/]+$")
 _URL_CHARACTERS = "/%:@!$&'()*+,;=?"
 
@@ -46,12 +52,7 @@ class Target:
         if re.search("[^/]@", parts.path):  # the rest of a password with a slash in it
             raise bad
         hidden = [*secrets, api_key or "", parts.password or "", unquote(parts.password or "")]
-        sent = {
-            "User-Agent": f"replay/{__version__}",
-            "Accept": "text/event-stream, application/json",
-            "Accept-Encoding": "identity",  # a compressor would hold tokens back
-            "Content-Type": "application/json",
-        }
+        sent = dict(_USUAL_HEADERS)
         if parts.username is not None:
             login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
             sent["Authorization"] = f"Basic {login}"
@@ -103,6 +104,14 @@ def _prefix(path: str) -> str:
     if endpoint := max((api.path for api in APIS.values() if path.endswith(api.path)), key=len, default=""):
         return path.removesuffix(endpoint)
     return path if _API_ROOT.search(path) else path + "/v1"
+
+
+def check_session_header(name: str, others: Iterable[str]) -> None:
+    taken = {*_OWN_HEADERS, *map(str.lower, [*others, *_USUAL_HEADERS]), "host", "authorization", "connection"}
+    if not _HEADER_NAME.fullmatch(name) or name.lower() in taken:
+        raise InputError(
+            f"{setting('session_header')} must name a header that is not sent otherwise, such as X-Session-Id."
+        )
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:

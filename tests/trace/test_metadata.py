@@ -25,6 +25,18 @@ def test_a_mangled_part_is_unknown_and_the_rest_is_kept(junk):
     assert not read.differences(RunMetadata.read(RELEASED), Role.LOAD)
 
 
+def test_work_differs_by_what_was_really_sent():
+    def run(engine, **sent):
+        return RunMetadata.read(RELEASED | {"server": {"engine": engine, "sent": sent}})
+
+    forced = run("generic", chat={"ignore_eos": True, "stream": True})
+    assert forced.work_differences(run("generic", chat={"stream": True})) == {
+        "ignore_eos": "ignore_eos (true and null)"
+    }
+    assert list(forced.work_differences(run("vllm", messages={"stream": True}))) == ["engine", "endpoint"]
+    assert not forced.work_differences(RunMetadata.read(RELEASED))
+
+
 def test_settings_differ_by_role_and_one_that_is_refused_today_is_still_read():
     changed = {"extra_body": {"stream": False}, "model": "other", "load": {"rate": "inf", "speed": 1}}
     old, new = RunMetadata.read(RELEASED), RunMetadata.read({"settings": RELEASED["settings"] | changed})

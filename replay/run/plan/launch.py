@@ -5,25 +5,27 @@ import math
 import os
 import platform
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from replay.errors import setting
+from replay.run.plan.bodies import body_options, cache_field, fields_sent, server_caveats, unforced_apis
+from replay.run.plan.context import check_context
 from replay.run.plan.feed import slots_of
-from replay.run.plan.preflight import Server, check_context, identify_server
-from replay.run.plan.route import route_of
+from replay.run.plan.preflight import Server, identify_server
+from replay.run.plan.route import routes_of
 from replay.run.plan.scan import TraceScan, scan_trace
-from replay.run.shard.messages import Plan
+from replay.run.shard.messages import Plan, Replica
 from replay.secrets import split_secrets
 from replay.settings import Settings
 from replay.trace.metadata import ClientInfo, ServerInfo, stored_settings
 from replay.trace.read import TraceFile
 from replay.units import as_ns
 from replay.version import __version__
-from replay.wire import BodyOptions
+from replay.wire import APIS, Api
 
 _STREAMS_A_WORKER = 300  # at a typical 100 tokens/s each, about two thirds of what one core reads
 _LONG_PAUSE_NS = 10 * 10**9
@@ -34,9 +36,15 @@ class Launch:
     trace: TraceFile
     settings: Settings
     scan: TraceScan
-    server: Server
+    servers: list[Server]
+    replicas: list[Replica]  # one for each server
+    apis: list[Api]
     run_id: str
     plan: Plan  # of the whole run, as if it had one shard
+
+    @property
+    def server(self) -> Server:
+        return self.servers[0]
 
     def shard_plans(self, workers: int) -> list[Plan]:
         slots = (slots_of(shard, workers, self.plan.slots) for shard in range(workers))
@@ -54,23 +62,30 @@ class Launch:
         return int(min(most, asked or max(1, min(cores, math.ceil(self.scan.likely_streams / _STREAMS_A_WORKER)))))
 
     def metadata(self) -> dict[str, Any]:
-        """The JSON that a result starts with."""
-        settings, server, route = self.settings, self.server, self.plan.route
+        """The JSON that a result starts with. Where a fleet's replicas differ, it has the first one's."""
+        server, body, route = self.server, self.replicas[0].body, self.server.route
+        urls = [each.route.target.shown for each in self.servers]
         used = replace(
-            settings,
-            url=route.target.shown,
+            self.settings,
+            url=urls if len(urls) > 1 else urls[0],
             model=server.model and route.target.scrub(server.model),
-            extra_body=split_secrets(dict(settings.extra_body), []),
-            timeout_s=self.plan.timeout_ns / 1e9,
+            extra_body=split_secrets(dict(self.settings.extra_body), [], route.target.scrub),
+            salt=body.salt,
+            timeout_s=as_ns(self.settings.timeout_s) / 1e9,
         )
+        sent = {api.name: split_secrets(fields_sent(api, body), [], route.target.scrub) for api in self.apis}
+        forced = self.settings.force_length and not any(unforced_apis(self.apis, each.body) for each in self.replicas)
         found = ServerInfo(
             server.engine.name,
             server.owned_by,
             context_tokens=max(server.contexts.values(), default=None),
-            forces_length=settings.force_length and bool(server.engine.force),
-            fresh_cache=server.engine.fresh_cache if settings.fresh_cache else None,
+            forces_length=None if forced and server.assumed and server.engine.name == "generic" else forced,
+            fresh_cache=cache_field(self.settings, server.engine, self.apis) or (used.round_salt and "salt"),
+            sent=sent,
         )
         system = f"{platform.system()} {platform.release()} {platform.machine()}"
+        proxied = any(each.route.proxy for each in self.servers)
+        client = ClientInfo(__version__, platform.python_version(), system, route.transport, proxy=proxied)
         return {
             "tokenizer": self.trace.metadata.get("tokenizer"),
             "recipe": self.trace.metadata.get("recipe"),
@@ -78,21 +93,27 @@ class Launch:
             "started_unix_ns": None,
             "settings": stored_settings(used),
             "server": msgspec.to_builtins(found),
-            "client": msgspec.to_builtins(ClientInfo(__version__, platform.python_version(), system, route.transport)),
+            "client": msgspec.to_builtins(client),
         }
 
 
 def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str], None]) -> Launch:
-    load, route = settings.load, route_of(settings)
+    load, run_id, notes = settings.load, secrets.token_hex(6), set()
+
+    def once(note: str) -> None:  # replicas are mostly alike
+        if note not in notes:
+            notes.add(note)
+            notify(note)
+
     scan = scan_trace(trace, load)
-    server = identify_server(route, settings, scan, notify)
+    own = {name or "chat" for batch in trace.batches(["endpoint"]) for name in batch["endpoint"].unique().to_pylist()}
+    apis = [api for name, api in APIS.items() if name in ({settings.endpoint} if settings.endpoint else own)]
+    servers = [identify_server(route, settings, scan.models, once) for route in routes_of(settings, apis)]
     if settings.check:
-        check_context(trace, server)
-    run_id = secrets.token_hex(6)
-    fields = dict(settings.extra_body)
-    if settings.fresh_cache and (means := server.engine.fresh_cache):
-        fields[means] = f"replay-{run_id}" if means == "cache_salt" else False
-    body = BodyOptions(server.model, server.engine, settings.endpoint, settings.force_length, settings.salt, fields)
+        for server in {tuple(each.contexts.items()): each for each in servers}.values():
+            check_context(trace, settings, server, once)
+    replicas = [Replica(each.route, body_options(each, settings, apis, run_id)) for each in servers]
+    route, body = replicas[0].route, replicas[0].body
     plan = Plan(
         route,
         body,
@@ -103,9 +124,9 @@ def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str],
         duration_ns=None if load.duration_s is None else as_ns(load.duration_s),
         save_text=settings.save_text,
     )
-    launch = Launch(trace, settings, scan, server, run_id, plan)
+    launch = Launch(trace, settings, scan, servers, replicas, apis, run_id, plan)
     for caveat in _caveats(launch):
-        notify(caveat)
+        once(caveat)
     return launch
 
 
@@ -113,28 +134,22 @@ def local_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _caveats(launch: Launch) -> list[str]:
-    settings, scan, engine = launch.settings, launch.scan, launch.server.engine
-    caveats, fresh, salt = [], setting("fresh_cache"), setting("salt", "TEXT")
+def _caveats(launch: Launch) -> Iterator[str]:
+    settings, scan = launch.settings, launch.scan
     if scan.spacing_ns:
-        caveats.append(f"The trace's requests are all due at one instant, so {setting('rate')} spaces them evenly.")
-    if scan.first_ns > _LONG_PAUSE_NS and not launch.plan.closed_loop:
-        caveats.append(f"The first request is due only after {scan.first_ns / 1e9:,.0f} s, as the trace says.")
-    if settings.force_length and not engine.force:
-        caveats.append(f"Output length cannot be forced on {engine.name}: replies may end early (`length_mismatch`).")
-    if settings.fresh_cache and engine.fresh_cache is None:
-        caveats.append(
-            f"{fresh} has no means to avoid the prefix cache of this server ({engine.name}), so it may be warm. "
-            f"Pass a new {salt} for each run, or restart the server."
+        yield f"The trace's requests are all due at one instant, so {setting('rate')} spaces them evenly."
+    if scan.first_ns > _LONG_PAUSE_NS and not settings.load.concurrency:
+        yield f"The first request is due only after {scan.first_ns / 1e9:,.0f} s, as the trace says."
+    if settings.mark_cache and APIS["messages"] not in launch.apis:
+        yield f"{setting('mark_cache')} changes nothing here: it is for {setting('endpoint', 'messages')}."
+    if len({(each.engine.name, each.model) for each in launch.servers}) > 1:
+        kinds = (
+            each.route.target.scrub(f"{each.route.target.shown} is {each.engine.name} with {each.model}")
+            for each in launch.servers
         )
-    if settings.fresh_cache and engine.fresh_cache == "cache_prompt":
-        caveats.append(
-            f"{fresh} sends cache_prompt: false, which also disables prefix reuse within this run. "
-            f"{salt} would keep that."
-        )
-    if launch.plan.route.proxy:
-        caveats.append("Requests go through the environment's proxy, so its delay is in every figure.")
-    return caveats
+        yield f"The replicas differ, so the fleet's figures are a mixture: {'; '.join(kinds)}."
+    for server, replica in zip(launch.servers, launch.replicas, strict=True):
+        yield from server_caveats(server, replica.body, settings, launch.apis)
 
 
 def _is_loopback(host: str) -> bool:

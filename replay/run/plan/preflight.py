@@ -1,7 +1,6 @@
 """What is checked before the first request. The server sees only GETs."""
 
 import json
-import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,19 +8,16 @@ from typing import Any
 
 from replay.errors import InputError, ReplayError, setting
 from replay.net import Unreachable, raise_file_limit
-from replay.run.plan.scan import TraceScan, count_over
 from replay.run.shard.messages import Route
 from replay.run.shard.refusals import advice_for
 from replay.settings import Settings
-from replay.trace.read import TraceFile
 from replay.wire import message_in
 from replay.wire.engines import Engine, context_of, engine_named, engine_of, likely_engine
 
 _ANSWER_S = 10
 _STARTING = (502, 503, 504)
 _OWN_FILES = 32
-_TEMPLATE_TOKENS = 64
-_NO_CHECK = f"{setting('check', False)} sends it anyway"
+NO_CHECK = f"{setting('check', False)} sends it anyway"
 _MODEL = setting("model")
 
 Listing = dict[str, dict[str, Any]]  # the entries of GET /v1/models, by id
@@ -29,54 +25,47 @@ Listing = dict[str, dict[str, Any]]  # the entries of GET /v1/models, by id
 
 @dataclass(frozen=True)
 class Server:
+    route: Route
     engine: Engine
+    assumed: bool  # neither it nor the user named its engine
     model: str | None  # for rows that name none
+    aliases: dict[str, str]  # what to send for a model that this engine spells in another way
     owned_by: str | None
     contexts: dict[str | None, int]  # by the rows' `model`, where the server says
 
 
-def identify_server(route: Route, settings: Settings, scan: TraceScan, notify: Callable[[str], None]) -> Server:
-    listing = _await_listing(route, settings, notify)
+def identify_server(route: Route, settings: Settings, models: set[str | None], notify: Callable[[str], None]) -> Server:
+    """`models` are the rows' own."""
+    listing, scrub = _await_listing(route, settings, notify), route.target.scrub
     model = settings.model or settings.extra_body.get("model")
-    if model is None and None in scan.models:
+    if model is None and None in models:
         model = _only_model(listing, route, notify)
-    elif settings.model and None not in scan.models:
+    elif settings.model and None not in models:
         notify(f"{_MODEL} is for rows that name none, and every row of this trace names its own. Those are sent.")
         model = None
-    wanted = sorted({name or model for name in scan.models} - {None}, key=str)
-    entries = {name: _entry_for(str(name), listing) for name in wanted}
+    entries = {
+        name: _entry_for(name, listing) for name in sorted({str(each or model) for each in models if each or model})
+    }
     entry = next(filter(None, [*entries.values(), *listing.values()]), {})
-    engine = engine_named(settings.engine or "") or engine_of(route.target.host, entry) or likely_engine(entry)
-    unlisted = [name for name in wanted if entries[name] is None]
+    named = engine_named(settings.engine or "") or engine_of(route.target.host, entry)
+    engine = named or likely_engine(entry)
+    unlisted = [name for name, found in entries.items() if not found]
     if listing and settings.check and not engine.any_model and unlisted:
         name = unlisted[0]
         cure = f"Pass one of those as {_MODEL}" if name == model else "The trace's `model` column asks for it: load it"
-        has = route.target.scrub(f"has no model {name!r}, only {_names(listing)}")
-        raise InputError(f"{route.target.shown} {has}. {cure} ({_NO_CHECK}).")
-    # An adapter has its base model's context, and may not state it.
-    stated = {name: context_of(entries.get(name or model) or {}) for name in scan.models}
-    usual = max(filter(None, stated.values()), default=context_of(entry))
-    contexts = {name: tokens for name, own in stated.items() if (tokens := own or usual)}
+        has = scrub(f"has no model {name!r}, only {_names(listing)}")
+        raise InputError(f"{route.target.shown} {has}. {cure} ({NO_CHECK}).")
+    stated = {name: _context(entries.get(str(name or model)) or entry, listing) for name in models}
+    aliases = {
+        name: f"{each['parent']}:{each['id']}"
+        for name, each in entries.items()
+        if each.get("parent") and engine.joins_adapters
+    }
     if engine.base_model and (model is None or model in listing):
         model = engine.base_model
-    owner = entry.get("owned_by")
-    return Server(engine, model, None if owner is None else route.target.scrub(str(owner)), contexts)
-
-
-def check_context(trace: TraceFile, server: Server) -> None:
-    for context in sorted(set(server.contexts.values())):
-        models = [name for name, tokens in server.contexts.items() if tokens == context]
-        over, longest = count_over(trace, context, None if len(models) == len(server.contexts) else models)
-        if not over:
-            continue
-        fitting = trace.path.with_name(f"{trace.path.stem}-fits.parquet")
-        room = context - min(_TEMPLATE_TOKENS, context // 8)
-        raise InputError(
-            f"{over:,} of the {trace.num_rows:,} requests do not fit the server's context of {context:,} tokens: the "
-            f"longest has {longest:,}, prompt and reply ({_NO_CHECK}). This keeps those that leave room for a chat "
-            f"template:\n  replay convert {shlex.quote(str(trace.path))} -o {shlex.quote(str(fitting))} "
-            f"--max-total-tokens {room}"
-        )
+    owner = None if entry.get("owned_by") is None else scrub(str(entry["owned_by"]))
+    contexts = {name: tokens for name, tokens in stated.items() if tokens}
+    return Server(route, engine, named is None, aliases.get(str(model), model), aliases, owner, contexts)
 
 
 def check_files(streams: int) -> None:
@@ -135,9 +124,19 @@ def _only_model(listing: Listing, route: Route, notify: Callable[[str], None]) -
     return bases[0] if bases else None
 
 
-def _entry_for(name: str, listing: Listing) -> dict[str, Any] | None:
-    aliased = (each for each in listing.values() if isinstance(each.get("aliases"), list) and name in each["aliases"])
-    return listing.get(name) or listing.get(f"{name}:latest") or next(aliased, None)
+def _entry_for(name: str, listing: Listing) -> dict[str, Any]:
+    """Empty if it is not listed, in its own spelling or in Ollama's, Gemini's or SGLang's."""
+    for each in listing.values():
+        aliases = each["aliases"] if isinstance(each.get("aliases"), list) else []
+        spellings = (each["id"].removesuffix(":latest"), each["id"].removeprefix("models/"), *aliases)
+        if name not in listing and (name in spellings or name == f"{each.get('parent')}:{each['id']}"):
+            return each
+    return listing.get(name, {})
+
+
+def _context(entry: dict[str, Any], listing: Listing) -> int | None:
+    """An adapter has its base model's, and may not state it."""
+    return context_of(entry) or context_of(listing.get(str(entry.get("parent")), {}))
 
 
 def _names(listing: Listing) -> str:

@@ -4,6 +4,8 @@ import os
 import ssl
 import sys
 import urllib.request
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -11,22 +13,39 @@ from replay.errors import InputError, setting
 from replay.run.shard.messages import Route
 from replay.secrets import split_secrets
 from replay.settings import Settings
-from replay.wire.target import Target
+from replay.wire import Api
+from replay.wire.target import Target, check_session_header
 
 
-def route_of(settings: Settings) -> Route:
-    url = next(reversed(settings.urls), None) or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
-    if not url:
+def routes_of(settings: Settings, apis: Sequence[Api]) -> list[Route]:
+    """One for each replica, with the key and headers of the APIs that will be spoken."""
+    urls = settings.urls or [os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or ""]
+    if urls == [""]:
         raise InputError(
             f"No server is named. Pass {setting('url')}, such as http://localhost:8000, or set OPENAI_BASE_URL."
         )
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if settings.api_key_env and not os.environ.get(settings.api_key_env, "").strip():
+        # The name is not repeated: it may be the key itself.
+        raise InputError(f"The variable that {setting('api_key_env')} names is not set. Give its name, not the key.")
+    keys = [os.environ.get(settings.api_key_env or api.key_variable, "").strip() for api in apis]
+    headers = {api.key_header: key for api, key in zip(apis, keys, strict=True) if api.key_header and key}
+    headers |= {name: value for api in apis for name, value in api.headers.items()}
+    if settings.session_header is not None:
+        check_session_header(settings.session_header, [*headers, *settings.headers])
+    headers = {name: value for name, value in headers.items() if name not in settings.headers} | dict(settings.headers)
+    routes = [_route(url, headers, next(filter(None, keys), None), settings) for url in urls]
+    if len({route.transport for route in routes}) > 1:  # a proxy is named for only some
+        return [replace(route, transport="aiohttp") for route in routes]
+    return routes
+
+
+def _route(url: str, headers: dict[str, str], key: str | None, settings: Settings) -> Route:
     secrets: list[str] = []
     split_secrets(dict(settings.extra_body), secrets)
     proxy = _proxy_for(Target.parse(url, {}))
     if proxy and (password := urlsplit(proxy).password):
         secrets += [password, unquote(password)]
-    target = Target.parse(url, settings.headers, key, secrets)
+    target = Target.parse(url, headers, key, secrets)
     transport = settings.transport
     if transport == "auto":
         transport = "kernel" if sys.platform == "linux" and not proxy else "aiohttp"

@@ -40,6 +40,13 @@ class Route:
         return f"POST {target.path(api.path)} HTTP/1.1\r\n{''.join(lines)}X-Request-Id: ".encode()
 
 
+class Replica(msgspec.Struct, frozen=True):
+    """One server of a fleet, or the only one."""
+
+    route: Route
+    body: BodyOptions
+
+
 class Plan(msgspec.Struct, frozen=True, tag=True):
     """All that a shard needs besides its rows."""
 

@@ -1,37 +1,50 @@
 """Notices a server that refuses everything, and guesses the cure from what it says."""
 
+import json
 import re
 from collections.abc import Callable
 
 from replay.errors import as_flag, setting, spell
 from replay.run.shard.call import Call
-from replay.trace.outcome import Stop, StopReason
+from replay.trace.outcome import Status, Stop, StopReason
 from replay.wire import message_in
 
 _FIRST = 10
 
-_UNFORCED, _ENGINE, _BODY = setting("force_length", False), setting("engine"), setting("extra_body")
+_ECHOED_BODY = re.compile(r"""["']input["']: *[{\[].*""", re.S)  # pydantic repeats the request, with all its fields
+_TOO_LONG = r"(?i)context.(length|size|window)|a context of|too long|max.model.len|tokens.*must be <=|than \d+ tokens"
 
-_ADVICE = (  # the status, the server's words, and the cure; most specific first
-    ("40[13]", "", f"Set OPENAI_API_KEY, or pass the key with {setting('headers')}."),
-    ("3..", "", f"Redirects are not followed: give that address as {setting('url')}."),
-    ("", "ignore_eos|min_tokens", f"Pass {_UNFORCED}, or name the server's kind with {_ENGINE}."),
-    ("", "context|too long|max.model.len", "Filter the trace: replay convert TRACE -o NEW --max-total-tokens N."),
-    ("", "max_completion_tokens", f"Pass {setting('engine', 'openai')}, which sends max_completion_tokens."),
-    ("", "temperature", f"""Leave it out with {_BODY} '{{"temperature": null}}'."""),
-    ("", "stream_options", f"""Leave it out with {_BODY} '{{"stream_options": null}}'."""),
-    ("", "chat.template", f"The model has no chat template: pass {setting('endpoint', 'completions')}."),
-    ("", "(?i)model", f"Check {setting('model')}."),
-    ("40[45]", "", f"Check {setting('url')} and {setting('endpoint')}."),
-    ("400|422", "", f"If it refuses a field, pass {_ENGINE} or {_UNFORCED}, or null it in {_BODY}."),
-    ("", "", f"See the server's log; {setting('wait_s', 'S')} waits for one that is starting."),
-)
+
+def _leave_out(field: str) -> str:
+    return f"Leave it out with {setting('extra_body', json.dumps({field: None}))}."
+
+
+_BY_STATUS = {
+    "40[13]": f"Set OPENAI_API_KEY (for the Messages API, ANTHROPIC_API_KEY), or pass {setting('api_key_env')}.",
+    "407": "The proxy wants a login: put it in the proxy's URL, or add the server to NO_PROXY.",
+    "3..": f"Redirects are not followed: give that address as {setting('url')}.",
+    "50[234]": "The server, or a gateway before it, is down or overloaded: see its log.",
+}
+_BY_WORDS = {  # the server's own; most specific first
+    _TOO_LONG: "Filter the trace: replay convert TRACE -o NEW --max-total-tokens N.",
+    "ignore_eos": f"Pass {setting('force_length', False)}, or name the server's kind with {setting('engine')}.",
+    "min_(new_)?tokens|min_length": f"{_leave_out('min_tokens')} ignore_eos still forces the length.",
+    "max_tokens.*max_completion_tokens": f"Pass {setting('engine', 'openai')}, which sends max_completion_tokens.",
+    "cache_salt|cache_prompt": f"Pass {setting('salt', 'TEXT')} in place of {setting('fresh_cache')}.",
+    **{field: _leave_out(field) for field in ("temperature", "stream_options")},
+    "chat.template": f"If the model has no chat template, pass {setting('endpoint', 'completions')}.",
+    "(?i)model.*(not found|not exist)|(unknown|invalid|no such) model": f"Check {setting('model')}.",
+}
 
 
 def advice_for(http_status: int | None, said: str) -> str:
-    return next(
-        cure for status, words, cure in _ADVICE if re.match(status, str(http_status)) and re.search(words, said)
-    )
+    """It names a field only if the server did."""
+    status, said = str(http_status), _ECHOED_BODY.sub("", said[:2000])
+    cures = [cure for pattern, cure in _BY_STATUS.items() if re.fullmatch(pattern, status)]
+    cures += [cure for pattern, cure in _BY_WORDS.items() if re.search(pattern, said)]
+    if http_status in (404, 405):
+        cures.append(f"Check {setting('url')} and {setting('endpoint')}.")
+    return cures[0] if cures else "See the server's log."
 
 
 def cure_for(error: str) -> str:
@@ -50,14 +63,18 @@ class Refusals:
             self._first.append(call)
 
     def verdict(self) -> Stop | None:
-        """A reason to stop, if the first requests were all refused. Too much load (429) is a finding, not a refusal."""
-        refused = sum(
-            call.status in ("http_error", "connect_error") and call.http_status != 429 for call in self._first
-        )
-        if refused < _FIRST:
+        """A reason to stop, if the first requests were all refused."""
+        if sum(map(_was_refused, self._first)) < _FIRST:
             return None
         first = self._first[0]
         error, advice = first.error(self._scrub).rstrip("."), advice_for(first.http_status, message_in(first.said))
         return Stop(
             StopReason.REFUSED, f"The first {_FIRST} requests were all refused: {error}. {spell(advice, as_flag)}"
         )
+
+
+def _was_refused(call: Call) -> bool:
+    """Too much load (429) is a finding, not a refusal. TGI refuses inside a 200, with an error before any token."""
+    if call.status is Status.STREAM_ERROR:
+        return bool(call.said) and not call.reply.chunk_ns and b"overloaded" not in call.said
+    return call.status in (Status.HTTP_ERROR, Status.CONNECT_ERROR) and call.http_status != 429

@@ -1,0 +1,79 @@
+"""What the bodies for one server will hold, given its engine, and what that cannot promise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from replay.errors import setting
+from replay.run.plan.preflight import Server
+from replay.settings import PROMPT_FIELDS, Settings
+from replay.trace.rows import Message, Request
+from replay.wire import Api, BodyOptions, build_body
+from replay.wire.engines import Engine
+
+_ANY_LENGTH = 1_234_567  # stands for a row's own in a sample body
+
+
+def body_options(server: Server, settings: Settings, apis: list[Api], run_id: str) -> BodyOptions:
+    fields = dict(settings.extra_body)
+    if means := cache_field(settings, server.engine, apis):
+        fields[means] = f"replay-{run_id}" if means == "cache_salt" else False
+    return BodyOptions(
+        server.model,
+        server.engine,
+        settings.endpoint,
+        settings.force_length,
+        salt=" ".join(filter(None, (settings.round_salt, settings.salt))) or None,
+        fields=fields,
+        stream=settings.stream,
+        mark_cache=settings.mark_cache,
+        aliases=server.aliases,
+    )
+
+
+def cache_field(settings: Settings, engine: Engine, apis: list[Api]) -> str | None:
+    """The body field by which this run avoids what earlier ones left in the cache."""
+    stops_all_reuse = engine.fresh_cache == "cache_prompt"
+    wanted = settings.fresh_cache and not (stops_all_reuse and settings.round_salt)
+    return engine.fresh_cache if wanted and all(api.name in engine.fresh_apis for api in apis) else None
+
+
+def fields_sent(api: Api, options: BodyOptions) -> dict[str, Any]:
+    """What every body holds besides its model, its prompt and its row's own fields."""
+    body = build_body(Request([Message("user", "a"), Message("user", "b")], _ANY_LENGTH, None, api.name), options)
+    varying = {name: "output_tokens" for name, value in body.items() if value == _ANY_LENGTH}
+    if str(body.get("cache_salt")).startswith("replay-"):
+        varying["cache_salt"] = "run_id"
+    return {name: value for name, value in (body | varying).items() if name not in ("model", *PROMPT_FIELDS)}
+
+
+def unforced_apis(apis: list[Api], options: BodyOptions) -> list[str]:
+    """The APIs on which a reply may end early."""
+    return [
+        api.name
+        for api in apis
+        if api.generates and not any(map(fields_sent(api, options).get, options.engine.forcing(api.name)))
+    ]
+
+
+def server_caveats(server: Server, body: BodyOptions, settings: Settings, apis: list[Api]) -> Iterator[str]:
+    engine, fresh, salt = server.engine, setting("fresh_cache"), setting("salt", "TEXT")
+    if server.assumed and any(api.generates for api in apis):
+        forcing = sorted({name for api in apis for name in engine.forcing(api.name) if name in fields_sent(api, body)})
+        owner = f" (its `owned_by`, {server.owned_by}, does not settle that)" if server.owned_by else ""
+        follows = (
+            f"It is sent {' and '.join(forcing)} to force each reply's length, and may ignore that. " if forcing else ""
+        )
+        yield f"The server's kind is assumed to be {engine.name}{owner}. {follows}{setting('engine')} names it."
+    if settings.force_length and (unforced := unforced_apis(apis, body)):
+        where = f"{engine.name}'s {' or '.join(unforced)} API" if engine.forced_by else engine.name
+        yield f"Output length cannot be forced on {where}: replies may end early (`length_mismatch`)."
+    means = cache_field(settings, engine, apis)
+    if settings.fresh_cache and not (means or settings.round_salt):
+        yield (
+            f"{fresh} has no means to avoid the prefix cache of this server ({engine.name}), so it may be warm. "
+            f"Pass a new {salt} for each run, or restart the server."
+        )
+    if means == "cache_prompt":
+        yield f"{fresh} sends cache_prompt: false, which disables prefix reuse within this run too; {salt} does not."
+    if server.route.proxy:
+        yield "Requests go through the environment's proxy, so its delay is in every figure."

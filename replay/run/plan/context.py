@@ -1,0 +1,52 @@
+"""Whether the requests fit the server's context, once its chat template is around them."""
+
+import shlex
+from collections.abc import Callable
+
+import numpy as np
+
+from replay.errors import InputError
+from replay.run.plan.preflight import NO_CHECK, Server
+from replay.settings import Settings
+from replay.trace.read import TraceFile
+from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
+from replay.wire import APIS
+
+_LIKELY_SHARE = 3  # a usual template takes about a third of the most that one may
+_UNLIMITED = 2**62
+
+
+def check_context(trace: TraceFile, settings: Settings, server: Server, notify: Callable[[str], None]) -> None:
+    """Refuses requests that a usual template takes over the context, and names those that a long one would."""
+    if not server.contexts:
+        return
+    tokens = trace.integers("input_tokens") + trace.integers("output_tokens")
+    template = TEMPLATE_TOKENS + TOKENS_A_TURN * trace.integers("turn")
+    if (tokens + template).max() <= min(server.contexts.values()):
+        return
+    limits, templated = [], []
+    for batch in trace.batches(["model", "endpoint"]):
+        for model, endpoint in zip(batch["model"].to_pylist(), batch["endpoint"].to_pylist(), strict=True):
+            api = APIS[settings.endpoint or endpoint or "chat"]
+            limits.append(
+                server.contexts.get(model, _UNLIMITED) if api.generates else _UNLIMITED
+            )  # each text has its own
+            templated.append(api.name != "completions" and server.engine.has_template)
+    contexts = np.minimum(limits, _UNLIMITED)
+    template = np.minimum(template * templated, contexts // 4)
+    if (over := tokens + template // _LIKELY_SHARE > contexts).any():
+        context = int(contexts[over].min())
+        room = context - int(template[contexts == context].max())
+        fitting = shlex.quote(str(trace.path.with_name(f"{trace.path.stem}-fits.parquet")))
+        allowance = (
+            f", and a chat template adds about {extra}" if (extra := template[over].max() // _LIKELY_SHARE) else ""
+        )
+        raise InputError(
+            f"{over.sum():,} of the {trace.num_rows:,} requests do not fit the server's context of {context:,} tokens: "
+            f"the longest has {tokens[over].max():,}, prompt and reply{allowance} ({NO_CHECK}). If the text was "
+            f"generated, as for a log, converting its source with `--fit-context {room}` scales all requests to fit. "
+            f"This keeps those that fit now:\n  replay convert {shlex.quote(str(trace.path))} -o {fitting} "
+            f"--max-total-tokens {room}"
+        )
+    if close := (tokens + template > contexts).sum():
+        notify(f"{close:,} requests nearly fill the server's context. A long chat template would take them over it.")

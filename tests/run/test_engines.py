@@ -1,0 +1,211 @@
+"""How a server is told from its model list, what it is then sent, and what is said when it refuses."""
+
+import json
+import shlex
+
+import pytest
+
+import replay
+from replay.errors import as_flag, spell
+from replay.run.gauges import as_columns, parse_gauges, sampling
+from replay.run.plan import prepare_launch
+from replay.run.shard.refusals import advice_for
+from replay.settings import Settings
+from replay.trace.read import TraceFile
+from replay.wire.target import Target
+from tests.mock import event
+from tests.support import cli, every, metadata_of
+
+
+@pytest.fixture
+def launch(trace_of):
+    def launch(server, trace=None, **settings):
+        launch.notes = []
+        return prepare_launch(
+            TraceFile(trace or trace_of(1)),
+            Settings(url=getattr(server, "url", server), **settings),
+            launch.notes.append,
+        )
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("entry", "engine", "assumed", "forced"),
+    [
+        ({"owned_by": "vllm-frontend-rs"}, "vllm", False, True),
+        ({"owned_by": "openai", "id": "qwen3"}, "generic", True, None),
+        ({"owned_by": "system", "id": "openai/gpt-oss-20b", "max_model_len": 99}, "generic", True, None),
+        ({"owned_by": "openai", "id": "gpt-4o"}, "openai", True, False),
+        ({"owned_by": "local"}, "generic", True, None),
+        ({"owned_by": "self_hosted"}, "generic", True, None),
+        ({"owned_by": "nvidia", "context_window": 0}, "dynamo", True, True),
+        ({"owned_by": "ada", "id": "ada/smol:latest"}, "ollama", True, False),
+        ({"owned_by": "bob", "id": "hf.co/bob/smol:Q4"}, "ollama", True, False),
+    ],
+)
+def test_a_shared_owner_needs_a_second_sign_and_the_guess_is_told(serve, launch, entry, engine, assumed, forced):
+    server = serve(models=[{"id": "m"} | entry])
+    found = launch(server).metadata()["server"]
+    assert (found["engine"], found["forces_length"]) == (engine, forced)
+    assert any(f"assumed to be {engine}" in note for note in launch.notes) == assumed
+    launch(server, engine=engine)
+    assert not any("assumed" in note for note in launch.notes)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "owner", "forcing", "fresh"),
+    [
+        ("responses", "vllm", {"ignore_eos"}, "cache_salt"),
+        ("messages", "vllm", {"min_tokens"}, "cache_salt"),
+        ("messages", "llamacpp", set(), None),
+        ("completions", "tensorrt_llm", {"ignore_eos", "min_tokens"}, None),
+        ("embeddings", "vllm", set(), None),
+    ],
+)
+def test_the_result_records_the_fields_that_the_server_got(
+    serve, trace_of, run, caplog, endpoint, owner, forcing, fresh
+):
+    server = serve(lambda x: x.answer(500, b""), models=[{"id": "m", "owned_by": owner}])
+    run(trace_of(1), server, endpoint=endpoint, fresh_cache=True, extra_body={"temperature": None, "seed": 1})
+    got, found = server.requests[0].body, metadata_of(run.path)["server"]
+    assert found["sent"][endpoint].keys() == got.keys() - {"model", "messages", "input", "prompt"}
+    assert (got.keys() & {"ignore_eos", "min_tokens"}, found["fresh_cache"]) == (forcing, fresh)
+    assert ("cannot be forced" in caplog.text) == (owner == "llamacpp")
+
+
+def test_length_is_not_recorded_as_forced_when_its_fields_are_taken_out(serve, launch):
+    server = serve(models=[{"id": "m", "owned_by": "llamacpp"}])
+    assert launch(server, extra_body={"ignore_eos": None}).metadata()["server"]["forces_length"] is False
+
+
+def test_a_studys_salt_leads_the_users_and_leaves_reuse_on(serve, launch):
+    made = launch(serve(models=[{"id": "m", "owned_by": "llamacpp"}]), fresh_cache=True, round_salt="r1", salt="mine")
+    assert (made.replicas[0].body.salt, made.replicas[0].body.fields, launch.notes) == ("r1 mine", {}, [])
+    assert made.metadata()["server"]["fresh_cache"] == "salt"
+
+
+def test_an_adapter_is_spelled_as_sglang_wants_and_has_its_bases_context(serve, trace_of, run):
+    base = {"id": "base", "owned_by": "sglang", "max_model_len": 100}
+    server = serve(models=[base, {"id": "lora", "owned_by": "sglang", "parent": "base"}])
+    run(trace_of(model=[None, "lora", "base:lora", "base"]), server, model="lora", concurrency=1)
+    assert [each.body["model"] for each in server.requests] == ["base:lora"] * 3 + ["base"]
+    with pytest.raises(replay.InputError, match="context of 100"):
+        run(trace_of(1, input_tokens=200), server, model="lora")
+    with pytest.raises(replay.InputError, match="no model 'base:gone'"):
+        run(trace_of(1), server, model="base:gone")
+
+
+def test_a_model_that_gemini_lists_with_a_prefix_is_found(serve, launch):
+    assert launch(serve(models=[{"id": "models/flash"}, {"id": "models/pro"}]), model="flash").server.model == "flash"
+
+
+@pytest.mark.parametrize("path", ["/v1beta/openai", "/v1/openai", "/api/v3", "/openai/deployments/mine", "/openai/v1"])
+def test_v1_is_added_only_to_a_path_that_does_not_say_where_the_api_is(path):
+    for given in (path, f"{path}/", f"{path}/responses", f"{path}/chat/completions"):
+        assert Target.parse(f"http://host{given}", {}).prefix == path
+    assert Target.parse("http://host/gateway/vllm2", {}).prefix == "/gateway/vllm2/v1"
+
+
+def test_the_context_check_allows_for_a_template_where_there_is_one(serve, trace_of, launch):
+    server, tight = serve(models=[{"id": "m", "max_model_len": 2048}]), trace_of(input_tokens=[2030, 10])
+    with pytest.raises(replay.InputError, match="template adds about") as refusal:
+        launch(server, tight)
+    _, *command = shlex.split(str(refusal.value).splitlines()[-1])
+    cli(*command)
+    assert launch(server, command[command.index("-o") + 1]).scan.rows == 1
+    for fitting in ({"endpoint": "completions"}, {"engine": "sim"}, {"endpoint": "embeddings"}):
+        launch(server, tight, **fitting)
+        assert not any("nearly fill" in note for note in launch.notes)
+    launch(server, trace_of(1, input_tokens=1990))
+    assert any("nearly fill" in note for note in launch.notes)
+
+
+def test_each_api_has_its_own_key_and_a_named_variable_replaces_it(serve, launch, monkeypatch):
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "MINE"):
+        monkeypatch.setenv(name, f"dummy-{name}")
+    server = serve()
+    for settings in ({}, {"endpoint": "messages"}, {"endpoint": "messages", "api_key_env": "MINE"}):
+        launch(server, **settings)
+    assert [(get.headers["authorization"], get.headers.get("x-api-key")) for get in server.gets] == [
+        ("Bearer dummy-OPENAI_API_KEY", None),
+        ("Bearer dummy-ANTHROPIC_API_KEY", "dummy-ANTHROPIC_API_KEY"),
+        ("Bearer dummy-MINE", "dummy-MINE"),
+    ]
+    assert "anthropic-version" in server.gets[1].headers
+    with pytest.raises(replay.InputError, match="is not set") as refusal:
+        launch(server, api_key_env="sk-a-key-by-mistake")
+    assert "mistake" not in str(refusal.value)
+
+
+def test_each_replica_is_checked_first(serve, launch):
+    first, other, dead = serve(), serve(models=[{"id": "other"}]), serve()
+    dead.die()
+    with pytest.raises(replay.ReplayError, match=f"{dead.port}/v1 does not answer"):
+        launch([first.url, dead.url])
+    with pytest.raises(replay.InputError, match=f"{other.port}/v1 has no model"):
+        launch([first.url, other.url], model="m")
+    assert [each.body.model for each in launch([first.url, other.url]).replicas] == ["m", "other"]
+    assert sum("replicas differ" in note or "assumed" in note for note in launch.notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('sglang:num_running_reqs{priority=""} 5.0\nsglang:num_running_reqs{priority="1"} 5.0\n', (5, None, None)),
+        ("trtllm_num_requests_waiting 2\r\ntrtllm_kv_cache_utilization 5e-1 1700\n", (None, 2, 0.5)),
+        (
+            "dynamo_frontend_inflight_requests 7\ndynamo_frontend_queued_requests 3",
+            (4, 3, None),
+        ),
+        ("num_requests_running 1.0\ngpu_cache_usage_perc NaN\n", (1, None, None)),
+    ],
+)
+def test_each_engines_gauges_are_read(text, expected):
+    assert tuple(parse_gauges(text).values()) == expected
+
+
+def test_gauges_are_found_at_each_replicas_own_path_and_summed(serve, launch):
+    def at(path, running):
+        return serve(
+            on_get=lambda x: x.answer(200, b"num_requests_running %d" % running if x.path == path else b"")
+        ).url
+
+    replicas = launch([at("/v1/metrics", 2), at("/prometheus/metrics", 3)]).replicas
+    with sampling([each.route for each in replicas], pytest.fail) as samples:
+        columns = as_columns(samples[:1], 0)
+    assert (columns["running"], [each["running"] for each in columns["by_url"].values()]) == ([5], [[2], [3]])
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "advice"),
+    [
+        (400, "DFLASH speculative decoding does not support min_new_tokens", """--extra-body '{"min_tokens": null}'"""),
+        (400, "[{'loc': ('body', 'temperature'), 'input': {'ignore_eos': True}}]", '{"temperature": null}'),
+        (400, "Unknown parameter: cache_salt", "--salt"),
+        (400, "The model does not like this", "server's log"),
+        (200, "`inputs` tokens + `max_new_tokens` must be <= 4096", "--max-total-tokens"),
+        (503, "model is loading", "down or overloaded"),
+        (504, "context deadline exceeded", "down or overloaded"),
+        (404, "The model `x` does not exist", "--model"),
+    ],
+)
+def test_advice_names_what_the_server_named_or_nothing(status, said, advice):
+    assert advice in spell(advice_for(status, said), as_flag)
+
+
+def test_refusals_inside_a_200_stop_the_run(serve, trace_of, run):
+    server = serve(lambda x: x.play(event({"error": {"message": "Input validation error", "http_status_code": 422}})))
+    run(trace_of(arrival_ns=every(0.03, 1000)), server)
+    assert len(server.requests) < 500 and metadata_of(run.path)["stopped"]["reason"] == "refused"
+
+
+def test_secrets_at_any_depth_are_hidden_and_a_cache_key_is_kept(serve, launch, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "SECRET-0")
+    plain = {"prompt_cache_key": "run-7", "author": "ada", "guided_json": {"properties": {"key": {"type": "string"}}}}
+    hidden = {"auth": {"bearer": "SECRET-1"}, "api_keys": ["SECRET-2"], "user": "SECRET-0", "via": "Bearer SECRET-3"}
+    hidden["headers"] = [{"name": "X-Api-Key", "value": "SECRET-4"}]
+    made = launch(serve(), extra_body=plain | hidden)
+    stored = made.metadata()
+    assert "SECRET" not in json.dumps(stored) + made.server.route.target.scrub(json.dumps(hidden))
+    assert plain.items() <= stored["settings"]["extra_body"].items()
