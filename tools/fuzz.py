@@ -26,8 +26,7 @@ with atheris.instrument_imports(include=["replay"]):
     from replay.run.gauges import parse_gauges
     from replay.trace.read import TraceFile
     from replay.trace.result import recover
-    from replay.wire.reply import Reply, message_in
-    from replay.wire.sse import StreamError
+    from replay.wire import APIS, Api, BodyOptions, StreamError, message_in
     from replay.wire.target import Target
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -41,8 +40,8 @@ def saved(name: str, data: bytes) -> Path:
     return path
 
 
-def outcome_of(chunks: list[bytes], in_batches: bool) -> tuple:
-    reply = Reply()
+def outcome_of(api: Api, chunks: list[bytes], in_batches: bool, stream: bool = True) -> tuple:
+    reply = api.reply(BodyOptions(stream=stream))
     try:
         for chunk in chunks:
             if not in_batches or reply.feed_plain([chunk], [0]) is None:
@@ -51,16 +50,18 @@ def outcome_of(chunks: list[bytes], in_batches: bool) -> tuple:
     except StreamError as error:
         message_in(error.said).encode()
         return ("failed",)
-    return len(reply.chunk_ns), reply.whole_text().encode(), reply.finish_reason, reply.token_counts()
+    return len(reply.chunk_ns), reply.whole_text().encode(), reply.finish_reason, reply.usage
 
 
 def stream(data: bytes) -> None:
     """How a stream is split, and which of the two parsers takes a piece, changes nothing."""
     size = len(data) % 13 + 1
-    whole = outcome_of([data], False)
-    assert whole == outcome_of([data[at : at + size] for at in range(0, len(data), size)], False)
     *events, rest = data.split(b"\n\n")
-    assert whole == outcome_of([*(each + b"\n\n" for each in events), rest], True)
+    for api in APIS.values():
+        outcome_of(api, [data], False, stream=False)
+        whole = outcome_of(api, [data], False)
+        assert whole == outcome_of(api, [data[at : at + size] for at in range(0, len(data), size)], False)
+        assert whole == outcome_of(api, [*(each + b"\n\n" for each in events), rest], True)
 
 
 def http(data: bytes) -> None:

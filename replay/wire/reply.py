@@ -10,12 +10,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from replay.wire.failure import StreamError
-from replay.wire.failure import message_in as message_in
 from replay.wire.sse import EventParser, plain_events
 
-_MOST_TOKENS = 2**31 - 1  # the result's columns are int32
+MOST_TOKENS = 2**31 - 1  # the result's columns are int32
 _Event = TypeVar("_Event")
-Count = Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)] | None
+Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)] | None
 UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 
 # The ways in which a model ends a reply, in chat's words and in those that servers put in their place.
@@ -58,6 +57,7 @@ class Reply:
     """A streamed reply. The class holds what is true of one that has not begun, so that making one costs little."""
 
     streamed = True
+    counts_cached = True  # else a 0 for its cached tokens is no count
     usage = _NO_USAGE
     finish_reason: str | None = None  # in chat's words
     done = False  # it said that nothing more will come
@@ -69,12 +69,10 @@ class Reply:
     _blank_ns: list[int] | None = None  # of the other events with no text, after the first that had some
     _parser: EventParser | None = None  # made for the first chunk that is not plain
 
-    def __init__(self, decoder: Decoder | None = None, asked_tokens: int = 0) -> None:
-        if decoder is None:
-            from replay.wire.apis.chat import DECODER as decoder
+    def __init__(self, decoder: Decoder, asked_tokens: int = 0) -> None:
         self.chunk_ns = array("q")  # the arrival of each event that held output
         self.text = bytearray()
-        self._decoder: Decoder = decoder  # type: ignore[assignment]
+        self._decoder = decoder
         self._asked_tokens = asked_tokens
 
     @property
@@ -165,9 +163,6 @@ class Reply:
             halves = self.text.decode("utf-8", "surrogatepass").encode("utf-16", "surrogatepass")
             return halves.decode("utf-16", "replace")
 
-    def token_counts(self) -> tuple[int | None, int | None, int | None]:
-        return self.usage.input_tokens, self.usage.output_tokens, self.usage.cached_tokens
-
     def _note_blank(self, at_ns: int) -> bool:
         """True if the event may yet prove to be a token in mid-reply."""
         if self.finish_reason:
@@ -213,7 +208,7 @@ def decode(data: bytes, kind: type[_Event]) -> _Event:
 def _without_false_counts(fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if name.endswith("_tokens"):
-            fields[name] = int(value) if type(value) in (int, float) and 0 <= value <= _MOST_TOKENS else None
+            fields[name] = int(value) if type(value) in (int, float) and 0 <= value <= MOST_TOKENS else None
         elif name.endswith("_tokens_details") and not isinstance(value, dict):
             fields[name] = None
     return fields

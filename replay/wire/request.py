@@ -115,6 +115,39 @@ def text_of(message: Json) -> str:
     return "\n\n".join(part["text"] for part in content)
 
 
+def calls_in(message: Json) -> list[tuple[str, str, str]]:
+    """The id, name and arguments of each of an assistant's tool calls."""
+    if message.get("function_call"):
+        raise Untranslatable("a `function_call`")
+    calls, found = message.get("tool_calls") or [], []
+    for call in calls if isinstance(calls, list) else [None]:
+        match call:
+            case {"id": str(call_id), "function": {"name": str(name), "arguments": str(arguments)}}:
+                found.append((call_id, name, arguments))
+            case _:
+                raise Untranslatable("a tool call without an id, a name and a string of arguments")
+    return found
+
+
+def answered_call(message: Json) -> Any:
+    if not message.get("tool_call_id"):
+        raise Untranslatable("a tool result with no `tool_call_id`")
+    return message["tool_call_id"]
+
+
+def reasoning_in(message: Json) -> Any:
+    return message.get("reasoning_content") or message.get("reasoning")
+
+
+def functions_in(tools: Any) -> list[Json]:
+    """The name, description and schema of each tool."""
+    for tool in tools if isinstance(tools, list) else [None]:
+        if not (isinstance(tool, dict) and isinstance(tool.get("function"), dict)):
+            raise unknown("a tool", tool)
+    no_arguments = {"type": "object", "properties": {}}
+    return [tool["function"] | {"parameters": tool["function"].get("parameters") or no_arguments} for tool in tools]
+
+
 def unknown(noun: str, value: Any) -> Untranslatable:
     kind = value.get("type") if isinstance(value, dict) else None
     return Untranslatable(f"{noun} of type `{kind}`" if kind else f"{noun} that is not in chat's form")

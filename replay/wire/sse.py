@@ -3,7 +3,7 @@
 import json
 import re
 
-from replay.wire.failure import StreamError as StreamError
+from replay.wire.failure import StreamError
 
 MAX_EVENT_BYTES = 16 << 20
 _KEPT_STRAY_BYTES = 8192

@@ -4,8 +4,9 @@ import pytest
 
 from replay.errors import as_flag, spell
 from replay.trace.rows import Message, Request
-from replay.wire import BodyOptions, build_body, refusal_of
+from replay.wire import APIS, BodyOptions, build_body, encode_body, refusal_of
 from replay.wire.engines import ENGINES
+from tests.wire.oddities import oddities
 
 PARTS = [{"type": "text", "text": "look"}, {"type": "image_url", "image_url": {"url": "data:image/png;base64,QQ=="}}]
 CALLS = [{"id": f"c{n}", "type": "function", "function": {"name": "f", "arguments": f'{{"n":{n}}}'}} for n in (1, 2)]
@@ -188,3 +189,16 @@ def test_the_runs_fields_can_cause_a_refusal_or_cure_it():
 @pytest.mark.parametrize("endpoint", ["chat", "embeddings"])
 def test_a_rows_own_model_goes_by_the_name_that_the_server_needs(endpoint):
     assert body(Request([message("user", "a")], 1, "lora"), endpoint, aliases={"lora": "m:lora"})["model"] == "m:lora"
+
+
+@pytest.mark.parametrize("endpoint", APIS)
+def test_a_row_of_any_shape_is_sent_or_refused(endpoint):
+    options = BodyOptions("m", endpoint=endpoint, salt="s", mark_cache=True)
+    format_ = {"type": "json_schema", "json_schema": {"schema": {}}}
+    fields = json.loads(AGENT.extra) | {"response_format": format_, "reasoning_effort": "low", "output_config": {}}
+    extras = [{"role": each.role, "content": "a"} | json.loads(each.extra or "{}") for each in AGENT.messages]
+    rows = [request(**odd) for odd in oddities(fields) if isinstance(odd, dict)]
+    for odd in (odd for extra in extras for odd in oddities(extra) if isinstance(odd, dict)):
+        rows.append(request(Message("user", None, json.dumps(odd)), message("user", "b")))
+    sent = [json.loads(encode_body(row, options)) for row in rows if not refusal_of(row, options)]
+    assert {each["model"] for each in sent} == {"m"}

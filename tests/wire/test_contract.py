@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 
 from replay.wire import APIS, BodyOptions, StreamError, message_in
 from tests.mock import DONE, delta, event
+from tests.wire.oddities import oddities
 
 WORDS = ["hm", "é", " b\n", "😀"]
 COUNTS = (40, 4, 32, 1)  # prompt, output, cached, reasoning
@@ -209,3 +210,21 @@ def test_a_later_count_of_the_prompt_replaces_an_estimate_but_a_zero_does_not():
         start = named("message_start", message={"usage": first})
         end = named("message_delta", delta={"stop_reason": "end_turn"}, usage=last | OUTPUT)
         assert astuple(read("messages", [start, *sample.tokens, end]).usage) == COUNTS
+
+
+@every_api
+def test_a_value_of_any_other_kind_in_any_place_is_read_or_fails_the_reply(name):
+    """Nothing but StreamError may reach the send loop."""
+    sample, outcomes = SAMPLES[name], set()
+    replies = [([json.dumps(odd).encode()], False) for odd in oddities(sample.whole)]
+    for index, each in enumerate(sample.events):
+        if each != DONE:
+            odd_events = map(event, oddities(json.loads(each.partition(b"data: ")[2])))
+            replies += [([*sample.events[:index], odd, *sample.events[index + 1 :]], True) for odd in odd_events]
+    for chunks, stream in replies:
+        try:
+            assert all(count is None or 0 <= count < 2**31 for count in astuple(read(name, chunks, stream).usage))
+            outcomes.add("read")
+        except StreamError:
+            outcomes.add("failed")
+    assert outcomes == {"read", "failed"}

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from replay.wire.sse import EventParser, StreamError
+from replay.wire import StreamError
+from replay.wire.sse import EventParser
 
 
 def parse(*chunks):

@@ -31,7 +31,9 @@ class Api:
     def reply(self, options: BodyOptions, asked_tokens: int = 0) -> Reply:
         if self.decoder is None:
             return Scores(chat.DECODER)
-        return (Reply if options.stream else WholeReply)(self.decoder, asked_tokens)
+        reply = (Reply if options.stream else WholeReply)(self.decoder, asked_tokens)
+        reply.counts_cached = options.engine.counts_cached
+        return reply
 
 
 APIS = {

@@ -8,15 +8,19 @@ from typing import Any
 import msgspec
 
 from replay.wire.failure import StreamError
-from replay.wire.reply import Count, Decoder, Reply, Usage, decode
+from replay.wire.reply import MOST_TOKENS, UNREADABLE, Count, Decoder, Reply, Usage, decode
 from replay.wire.request import (
     BodyOptions,
     Json,
     Request,
     Untranslatable,
+    answered_call,
+    calls_in,
     fields_to_translate,
+    functions_in,
     generating,
     messages_of,
+    reasoning_in,
     text_of,
     unknown,
 )
@@ -50,13 +54,9 @@ def _turns(messages: list[Json]) -> list[Json]:
     for message in messages:
         role, content = message["role"], message.get("content") or ""
         if role == "tool":
-            if not message.get("tool_call_id"):
-                raise Untranslatable("a tool result with no `tool_call_id`")
             if not results:
                 turns.append({"role": "user", "content": results})
-            results.append(
-                {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": _content(content)}
-            )
+            results.append({"type": "tool_result", "tool_use_id": answered_call(message), "content": _content(content)})
             continue
         results = []
         if role == "assistant":
@@ -69,15 +69,19 @@ def _turns(messages: list[Json]) -> list[Json]:
 
 
 def _said(message: Json, content: Any) -> Any:
-    if message.get("function_call"):
-        raise Untranslatable("a `function_call`")
-    reasoning, calls = message.get("reasoning_content") or message.get("reasoning"), message.get("tool_calls")
+    reasoning, calls = reasoning_in(message), calls_in(message)
     if not (reasoning or calls):
         return _content(content)
-    blocks = [{"type": "thinking", "thinking": reasoning, "signature": ""}] if reasoning else []
+    blocks: list[Json] = [{"type": "thinking", "thinking": reasoning, "signature": ""}] if reasoning else []
     if content:
         blocks += _content(content if isinstance(content, list) else [{"text": content}])
-    return blocks + list(map(_call, calls or ()))
+    for call_id, name, arguments in calls:
+        try:
+            given = msgspec.json.decode(arguments or "{}", type=Json)
+        except UNREADABLE:
+            raise Untranslatable("a tool call whose arguments are not a JSON object") from None
+        blocks.append({"type": "tool_use", "id": call_id, "name": name, "input": given})
+    return blocks
 
 
 def _content(content: Any) -> Any:
@@ -95,22 +99,12 @@ def _block(part: Any) -> Json:
     raise unknown("a part", part)
 
 
-def _call(call: Any) -> Json:
-    match call:
-        case {"id": str(call_id), "function": {"name": str(name), "arguments": str(arguments)}}:
-            try:
-                given = msgspec.json.decode(arguments or "{}", type=Json)
-            except (msgspec.DecodeError, RecursionError):
-                raise Untranslatable("a tool call whose arguments are not a JSON object") from None
-            return {"type": "tool_use", "id": call_id, "name": name, "input": given}
-    raise Untranslatable("a tool call without an id, a name and a string of arguments")
-
-
 def _add_fields(fields: Json, chat: Json) -> None:
+    output: Json = {}
     for name, value in chat.items():
         match name, value:
-            case "tools", list():
-                fields[name] = list(map(_tool, value))
+            case "tools", _:
+                fields[name] = list(map(_tool, functions_in(value)))
             case "tool_choice", {"function": {"name": chosen}}:
                 fields[name] = {"type": "tool", "name": chosen}
             case "tool_choice", "auto" | "none" | "required":
@@ -118,9 +112,9 @@ def _add_fields(fields: Json, chat: Json) -> None:
             case "stop", _:
                 fields["stop_sequences"] = [value] if isinstance(value, str) else value
             case "response_format", {"json_schema": {"schema": schema}}:
-                fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+                output["format"] = {"type": "json_schema", "schema": schema}
             case "reasoning_effort", "low" | "medium" | "high" | "xhigh" | "max":
-                fields.setdefault("output_config", {})["effort"] = value
+                output["effort"] = value
             case "max_completion_tokens", _:
                 fields["max_tokens"] = value
             case "user", _:
@@ -131,16 +125,15 @@ def _add_fields(fields: Json, chat: Json) -> None:
                 raise Untranslatable(f"this value of `{name}`", name)
             case _:
                 fields[name] = value
+    if output:
+        fields["output_config"] = output
     if chat.get("parallel_tool_calls") is False and fields.get("tools") and chat.get("tool_choice") != "none":
         fields.setdefault("tool_choice", {"type": "auto"})["disable_parallel_tool_use"] = True
 
 
-def _tool(tool: Any) -> Json:
-    match tool:
-        case {"function": dict(function)}:
-            kept = {name: function[name] for name in ("name", "description", "strict") if function.get(name)}
-            return kept | {"input_schema": function.get("parameters") or {"type": "object", "properties": {}}}
-    raise unknown("a tool", tool)
+def _tool(function: Json) -> Json:
+    kept = {name: function[name] for name in ("name", "description", "strict") if function.get(name)}
+    return kept | {"input_schema": function["parameters"]}
 
 
 def _mark_for_caching(fields: Json) -> None:
@@ -256,7 +249,7 @@ def _note_usage(reply: Reply, usage: _Usage | None, final: bool) -> None:
     reply.kept = [old if new is None else new for old, new in zip(before, parts, strict=True)] if any(parts) else before
     output = usage.output_tokens if final and usage.output_tokens is not None else reply.usage.output_tokens
     thinking = (usage.output_tokens_details or _Details()).thinking_tokens
-    reply.usage = Usage(sum(filter(None, reply.kept)) or None, output, reply.kept[-1], thinking)
+    reply.usage = Usage(min(sum(filter(None, reply.kept)), MOST_TOKENS) or None, output, reply.kept[-1], thinking)
 
 
 def _outputs(events: list[bytes], answering: bool) -> list[str]:

@@ -11,9 +11,13 @@ from replay.wire.request import (
     Json,
     Request,
     Untranslatable,
+    answered_call,
+    calls_in,
     fields_to_translate,
+    functions_in,
     generating,
     messages_of,
+    reasoning_in,
     text_of,
     unknown,
 )
@@ -37,19 +41,19 @@ def _items(message: Json) -> list[Json]:
     if role in ("user", "system", "developer"):
         return [{"role": role, "content": _content(content)}]
     if role == "tool":
-        if not message.get("tool_call_id"):
-            raise Untranslatable("a tool result with no `tool_call_id`")
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": _content(content)}]
-    if role != "assistant" or message.get("function_call"):
-        raise Untranslatable("a `function_call`" if role == "assistant" else f"the role `{role}`")
+        return [{"type": "function_call_output", "call_id": answered_call(message), "output": _content(content)}]
+    if role != "assistant":
+        raise Untranslatable(f"the role `{role}`")
     items: list[Json] = []
-    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+    if reasoning := reasoning_in(message):
         thought = [{"type": "reasoning_text", "text": reasoning}]
         items.append({"type": "reasoning", "id": "rs_0", "summary": [], "content": thought})
-    calls = message.get("tool_calls") or []
+    calls = calls_in(message)
     if content or not calls:  # llama.cpp needs the type, and vLLM takes parts only with an id
         items.append({"type": "message", "role": role, "content": text_of({"content": content})})
-    return items + list(map(_call, calls))
+    for call_id, name, arguments in calls:
+        items.append({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments})
+    return items
 
 
 def _content(content: Any) -> Any:
@@ -67,17 +71,10 @@ def _part(part: Any) -> Json:
     raise unknown("a part", part)
 
 
-def _call(call: Any) -> Json:
-    match call:
-        case {"id": str(call_id), "function": {"name": str(name), "arguments": str(arguments)}}:
-            return {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}
-    raise Untranslatable("a tool call without an id, a name and a string of arguments")
-
-
 def _field(name: str, value: Any) -> Json:
     match name, value:
-        case "tools", list():
-            return {name: list(map(_tool, value))}
+        case "tools", _:  # strict is the default here, and is not in chat
+            return {name: [{"type": "function", "strict": False, **function} for function in functions_in(value)]}
         case "tool_choice", {"function": {"name": chosen}}:
             return {name: {"type": "function", "name": chosen}}
         case "response_format", {"json_schema": dict(schema)}:
@@ -91,13 +88,6 @@ def _field(name: str, value: Any) -> Json:
         case "n" | "stream_options", _:
             return {}
     return {name: value}
-
-
-def _tool(tool: Any) -> Json:
-    match tool:
-        case {"function": dict(function)}:  # strict is the default here, and is not in chat
-            return {"type": "function", "parameters": {"type": "object", "properties": {}}, "strict": False, **function}
-    raise unknown("a tool", tool)
 
 
 _ANSWERS = {
@@ -190,7 +180,8 @@ def _whole(reply: Reply, data: bytes) -> str | None:
 def _note_end(reply: Reply, response: _Response, said: str) -> None:
     if (usage := response.usage) and (usage.input_tokens or usage.output_tokens):
         prompt, output = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
-        reply.usage = Usage(usage.input_tokens, usage.output_tokens, prompt.cached_tokens, output.reasoning_tokens)
+        cached = prompt.cached_tokens if reply.counts_cached else prompt.cached_tokens or None
+        reply.usage = Usage(usage.input_tokens, usage.output_tokens, cached, output.reasoning_tokens)
     status = (response.status or said) if said == "completed" else said
     if response.error or status not in ("completed", "incomplete"):
         raise StreamError(f"the response is {status!r}", msgspec.json.encode(response.error) if response.error else b"")
