@@ -32,7 +32,9 @@ TOKENIZER = "openai-community/gpt2"
 SERVER_CORE, CLIENT_CORE = sorted(os.sched_getaffinity(0))[:2]
 REPLAY = [sys.executable, "-m", "replay"]
 HELD_MS = 1.0
+SHARES = np.linspace(0, 1, 10_001)  # a client may not have one gap for each of the witness's
 LONGEST_S = 300
+_AIPERF_METRICS = ("time_to_first_token", "request_latency", "inter_chunk_latency")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Setting:
     peers: Path | None
 
 
-# A client is a generator: it yields its command, and when that has run, its own TTFTs and E2Es in milliseconds.
+# A client is a generator: it yields its command, and when that has run, its own TTFTs, E2Es and ITLs in ms.
 
 
 def replay(setting: Setting, transport: str = "kernel") -> Iterator:
@@ -60,7 +62,8 @@ def replay(setting: Setting, transport: str = "kernel") -> Iterator:
     yield [*REPLAY, "run", setting.trace, "--url", setting.url, "-o", result, "--workers", 1, "--transport", transport]
     rows = pq.read_table(result, filters=[("status", "=", "ok")])
     sent, first, last = (rows[name].to_numpy() for name in ("sent_ns", "first_token_ns", "last_token_ns"))
-    yield (first - sent) / 1e6, (last - sent) / 1e6
+    gaps = np.concatenate([np.diff(stamps) for stamps in rows["chunk_ns"].to_numpy()])
+    yield (first - sent) / 1e6, (last - sent) / 1e6, gaps / 1e6
 
 
 def vllm_rs(setting: Setting) -> Iterator:
@@ -75,7 +78,7 @@ def vllm_rs(setting: Setting) -> Iterator:
     ]
     result = json.loads((setting.scratch / "result.json").read_text())
     streams = [(ttft, ttft + sum(gaps)) for ttft, gaps in zip(result["ttfts"], result["itls"], strict=True) if gaps]
-    yield np.array(streams).T * 1e3
+    yield *(np.array(streams).T * 1e3), np.concatenate(result["itls"]) * 1e3
 
 
 def aiperf(setting: Setting) -> Iterator:
@@ -90,7 +93,8 @@ def aiperf(setting: Setting) -> Iterator:
     ]
     lines = (setting.scratch / "profile_export.jsonl").read_text().splitlines()
     metrics = [each for line in lines if "time_to_first_token" in (each := json.loads(line)["metrics"])]
-    yield [[each[name]["value"] for each in metrics] for name in ("time_to_first_token", "request_latency")]
+    ttft, e2e, gaps = ([each[name]["value"] for each in metrics] for name in _AIPERF_METRICS)
+    yield ttft, e2e, np.concatenate(gaps)
 
 
 CLIENTS = {"replay": replay, "replay-aiohttp": lambda s: replay(s, "aiohttp"), "vllm-rs": vllm_rs, "aiperf": aiperf}
@@ -115,10 +119,10 @@ def tree(pid: int) -> Iterator[int]:
             yield from tree(int(child))
 
 
-def usage(pid: int) -> tuple[float, float]:
+def usage(pid: int, descendants: bool = True) -> tuple[float, float]:
     """The CPU seconds and the peak megabytes of a process and its descendants."""
     cpu_s = peak_mb = 0.0
-    for each in tree(pid):
+    for each in tree(pid) if descendants else [pid]:
         fields = Path(f"/proc/{each}/stat").read_text().rpartition(")")[2].split()
         cpu_s += (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
         peak_mb += int(Path(f"/proc/{each}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
@@ -156,7 +160,7 @@ def p99(values: np.ndarray) -> float:
 def measure(client: str, workload: Workload, trace: Path, witness: Path, peers: Path | None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "witness.csv")
-        command = ["taskset", "-c", SERVER_CORE, witness, 0, TTFT_MS, GAP_MS, log, LONGEST_S]
+        command = ["env", "WITNESS_TOKENS=1", "taskset", "-c", SERVER_CORE, witness, 0, TTFT_MS, GAP_MS, log, LONGEST_S]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as server:
             try:
                 url = f"http://127.0.0.1:{int(server.stdout.readline())}"
@@ -164,11 +168,13 @@ def measure(client: str, workload: Workload, trace: Path, witness: Path, peers: 
                 at_s, cpu_s, peak_mb, server_cpu_s = run_on_terminal(next(steps), server.pid)
             finally:
                 server.terminate()
-        ttft, e2e = next(steps)
+        ttft, e2e, gaps = next(steps)
         with log.open() as file:
-            rows = [[int(row[f"{name}_ns"]) for name in ("arrived", "first", "last")] for row in csv.DictReader(file)]
+            rows = sorted(csv.DictReader(file), key=lambda row: int(row["arrived_ns"]))
     # A peer may send a request of its own first, to see that the server answers.
-    stamps = np.array(sorted(rows)[-workload.requests :])
+    rows = rows[-workload.requests :]
+    stamps = np.array([[int(row[f"{name}_ns"]) for name in ("arrived", "first", "last")] for row in rows])
+    true_gaps = np.concatenate([np.diff(np.array(row["token_times"].split(), np.int64)) for row in rows]) / 1e6
     if len(ttft) != workload.requests or not stamps.all():
         raise RuntimeError(f"only {len(ttft)} of {workload.requests} requests succeeded")
     arrived, first, last = (stamps - stamps[0, 0]).T / 1e6
@@ -182,6 +188,7 @@ def measure(client: str, workload: Workload, trace: Path, witness: Path, peers: 
         "ttft": p99(np.sort(ttft) - np.sort(first - arrived)),
         "send": p99(offsets - np.median(offsets)),
         "last": p99(np.sort(e2e) - np.sort(last - arrived)),
+        "itl": p99(np.quantile(gaps, SHARES) - np.quantile(true_gaps, SHARES)),
         "cpu": share(cpu_s) / (workload.rate * OUTPUT_TOKENS) * 1e6,
         "memory": peak_mb.max(),
         "server_late": p99(first - arrived - TTFT_MS),
@@ -199,9 +206,9 @@ def witness_is_limit(typical: dict[str, float]) -> bool:
 
 def table_row(workload: Workload, client: str, runs: list[dict[str, float]], repeats: int) -> str:
     if not runs:
-        return f"| {workload.name} | {client} | | | | | | every run failed |"
+        return f"| {workload.name} | {client} | | | | | | | every run failed |"
     typical = median_of(runs)
-    cells = [f"{typical[key]:.3f} ({max(run[key] for run in runs):.3f})" for key in ("ttft", "send", "last")]
+    cells = [f"{typical[key]:.3f} ({max(run[key] for run in runs):.3f})" for key in ("ttft", "send", "last", "itl")]
     cells += ["" if math.isnan(typical["cpu"]) else f"{typical['cpu']:.1f}", f"{typical['memory']:.0f}"]
     notes = [f"{repeats - len(runs)} failed"] * (len(runs) < repeats)
     if witness_is_limit(typical):
@@ -231,10 +238,10 @@ def main() -> None:
     ladder = [Workload(f"{rate * OUTPUT_TOKENS:,.0f} tokens/s", round(rate * args.seconds), rate) for rate in rates]
     others = [Workload("100 at once", 100, math.inf), Workload("100,000-token prompts", 100, 20, 100_000)]
     os.sched_setaffinity(0, {SERVER_CORE})
-    held = dict.fromkeys(clients, "none of these")
+    held, itl_held = (dict.fromkeys(clients, "none of these") for _ in range(2))
     hopeless: set[str] = set()
-    print("| Load | Client | TTFT error, ms | Send error, ms | Last-token error, ms | CPU, µs/token | Peak, MB | |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Load | Client | TTFT error | Send error | Last-token error | ITL error | CPU, µs/token | Peak, MB | |")
+    print("|---|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         witness, trace = Path(folder, "witness"), Path(folder, "trace.parquet")
         subprocess.run(["cc", "-O2", "-o", witness, Path(__file__).with_name("witness.c")], check=True)
@@ -254,10 +261,15 @@ def main() -> None:
                 worst = max(map(median_of(its).get, ("ttft", "send"))) if its else math.inf
                 if load in ladder and worst < HELD_MS and not witness_is_limit(median_of(its)):
                     held[client] = load.name
+                if load in ladder and its and median_of(its)["itl"] < HELD_MS and not witness_is_limit(median_of(its)):
+                    itl_held[client] = load.name
                 if worst > 100 * HELD_MS:
                     hopeless.add(client)
-    print("\nEach figure is the median of the runs, with the worst in brackets. A client 100 ms off climbs no further.")
-    print("Highest rate with both errors under 1 ms:", "; ".join(f"{client} {rate}" for client, rate in held.items()))
+    print("\nErrors are in ms: the median run, and the worst in brackets. A client 100 ms off skips the higher rates.")
+    for errors, rates_held in ("TTFT and send errors", held), ("ITL error", itl_held):
+        print(
+            f"Highest rate with {errors} under 1 ms:", "; ".join(f"{name} {rate}" for name, rate in rates_held.items())
+        )
 
 
 if __name__ == "__main__":

@@ -1,33 +1,29 @@
 """The view of a run while it lasts. It is drawn between two sends, so it is plain strings and one write."""
 
 import contextlib
-import math
 import os
 import select
-import statistics
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
+import numpy as np
+
+from replay.analyze.metrics import Floats, Latency, measure_records
 from replay.cli.console import say
-
-if TYPE_CHECKING:
-    from replay.run import Progress, Watcher
-    from replay.trace.outcome import Record
+from replay.run import Progress, Watcher
+from replay.trace.outcome import Record
 
 _FRAME_S = 0.25
 _LINE_S = 5.0
-_RECENT = 100  # requests
-_SAMPLED = 8  # of each update
+_SAMPLED = 4  # requests of each update, which come some fifty a second
+_RECENT = 500  # of those
 _BAR = 24
 
 
 @contextlib.contextmanager
-def live_view() -> Iterator["Watcher"]:
+def live_view() -> Iterator[Watcher]:
     """Redrawn in place on a terminal; elsewhere, a plain line every few seconds."""
-    from replay.run import Watcher
-
     view = _View(sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
     try:
         yield Watcher(view.notify, view.show)
@@ -37,14 +33,10 @@ def live_view() -> Iterator["Watcher"]:
 
 class _View:
     def __init__(self, on_terminal: bool) -> None:
-        from replay.analyze.metrics import measure_records
-
-        self._on_terminal, self._measure = on_terminal, measure_records
+        self._on_terminal = on_terminal
         self._period_s = _FRAME_S if on_terminal else _LINE_S
         self._drawn = 0  # lines on the screen
-        self._recent: deque[Record] = deque(maxlen=_RECENT)
-        self._marks = deque([(0.0, 0)], maxlen=8 if on_terminal else 1)  # (seconds, tokens) of the last frames
-        self._run: Progress | None = None
+        self._begin(None)
 
     def notify(self, message: str) -> None:
         self.erase()
@@ -54,35 +46,51 @@ class _View:
         with contextlib.suppress(OSError):
             self._write("")
 
-    def show(self, progress: "Progress") -> None:
+    def show(self, progress: Progress) -> None:
         if progress is not self._run:  # the next run of a study
-            self._run = progress
-            self._recent.clear()
-            self._marks.clear()
-            self._marks.append((0.0, 0))
-        self._recent += progress.records(_SAMPLED)
+            self._begin(progress)
+        self._new += progress.records(_SAMPLED)
         if progress.elapsed_s < self._marks[-1][0] + self._period_s:
             return
         since_s, since_tokens = self._marks[0]
         self._marks.append((progress.elapsed_s, progress.tokens))
         rate = max(0, progress.tokens - since_tokens) / (progress.elapsed_s - since_s)
-        minutes, seconds = divmod(int(progress.elapsed_s), 60)
-        count = f"{progress.finished:,}/{progress.total:,} done  {minutes}:{seconds:02}"
         load = f"{progress.in_flight:,} in flight  {rate:,.0f} tokens/s  {progress.failed:,} errors"
-        recent = self._measure(list(self._recent))
-        times = f"recent TTFT {_median(recent.ttft)}  TPOT {_median(recent.tpot)}  lag {_median(recent.lag)}"
         # A terminal that is paused or gone, or a pipe that is full, loses a frame rather than holding up the run.
         with contextlib.suppress(OSError):
             if select.select([], [sys.stderr], [], 0)[1]:
-                self._draw(progress, count, load, times)
+                self._draw(progress, load, self._latencies())
 
-    def _draw(self, progress: "Progress", count: str, load: str, times: str) -> None:
+    def _begin(self, run: Progress | None) -> None:
+        self._run = run
+        self._new: deque[Record] = deque(maxlen=_RECENT)
+        self._recent: dict[Latency, Floats] = {}
+        self._marks = deque([(0.0, 0)], maxlen=8 if self._on_terminal else 1)  # (seconds, tokens) of the last frames
+
+    def _latencies(self) -> str:
+        new = measure_records(list(self._new))
+        self._new.clear()
+        for latency in (Latency.TTFT, Latency.TPOT, Latency.E2E, Latency.LAG):
+            values = getattr(new, latency)[new.ok]
+            if len(values := values[~np.isnan(values)]):
+                self._recent[latency] = np.append(self._recent.get(latency, []), values)[-_RECENT:]
+        shown = {latency: np.sort(values) for latency, values in self._recent.items()}
+        if Latency.TTFT in shown:
+            shown.pop(Latency.E2E, None)
+        figures = (f"{each.label} {ms[len(ms) // 2]:,.1f}/{ms[len(ms) * 99 // 100]:,.1f}" for each, ms in shown.items())
+        return f"recent median/p99, ms: {'  '.join(figures) or '-'}"
+
+    def _draw(self, progress: Progress, load: str, latencies: str) -> None:
+        left_s, of = _left_s(progress), f"/{progress.total:,}" if progress.total else ""
+        eta = "" if left_s is None else f"  ETA {_clock(left_s)}"
+        count = f"{progress.finished:,}{of} done  {_clock(progress.elapsed_s)}{eta}"
         if not self._on_terminal:
-            return say(f"{count}  {load}  {times}")
-        filled, width = _BAR * progress.finished // progress.total, os.get_terminal_size(2).columns or 80
-        lines = [f"{'█' * filled}{'░' * (_BAR - filled)}  {count}", load, times]
+            return say(f"{count}  {load}  {latencies}")
+        filled = 0 if left_s is None else int(_BAR * progress.elapsed_s / (progress.elapsed_s + left_s))
+        lines = [f"{'█' * filled}{'░' * (_BAR - filled)}  {count}", load, latencies]
         if progress.last_error:
             lines.append(ascii(" ".join(progress.last_error[:200].split()))[1:-1])  # no control codes, no wide letters
+        width = os.get_terminal_size(2).columns or 80
         self._write("".join(f"{line[: width - 1]}\n" for line in lines))
 
     def _write(self, text: str) -> None:
@@ -92,6 +100,16 @@ class _View:
             self._drawn = text.count("\n")
 
 
-def _median(values_ms: Iterable[float]) -> str:
-    known = [value for value in values_ms if not math.isnan(value)]
-    return f"{statistics.median(known):,.2f} ms" if known else "-"
+def _left_s(progress: Progress) -> float | None:
+    """By the arrivals while any are to come, and else by the pace so far; but no later than the duration."""
+    ends_s = [progress.duration_s] if progress.duration_s else []
+    if progress.span_s and progress.span_s > progress.elapsed_s:
+        ends_s.append(progress.span_s)
+    elif progress.total and progress.finished:
+        ends_s.append(progress.elapsed_s * progress.total / progress.finished)
+    return min(max(0, min(ends_s) - progress.elapsed_s), 1e9) if ends_s else None
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

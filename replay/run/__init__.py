@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from replay.run.driver import run
     from replay.run.gauges import read_gauges
     from replay.run.plan import Launch, prepare_launch
-    from replay.run.shard import Route, Stop, cure_for
+    from replay.run.shard import Route, Stop, advice_for
     from replay.run.workers import Progress, Watcher, connected
 else:
 
@@ -27,8 +27,8 @@ __all__ = [
     "Route",
     "Stop",
     "Watcher",
+    "advice_for",
     "connected",
-    "cure_for",
     "prepare_launch",
     "read_gauges",
     "run",

@@ -12,7 +12,7 @@ from replay.analyze.caveats import Caveat
 from replay.analyze.report import Report, report_on
 from replay.analyze.slo import Slo
 from replay.errors import InputError, ReplayError
-from replay.run import Launch, Progress, Route, Watcher, connected, cure_for, prepare_launch, run
+from replay.run import Launch, Progress, Route, Watcher, advice_for, connected, prepare_launch, run
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
 from replay.study.findings import Doubt
@@ -43,7 +43,7 @@ class Study:
         self.warnings = [
             Caveat(
                 Doubt.NO_FRESH_CACHE,
-                f"{launch.plan.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
+                f"{launch.server.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
                 "prefix cache, so every run after the first may find the prompts cached, and look too good. Start it "
                 "with prefix caching off, or name its kind with --engine; --no-fresh-cache accepts a warm cache.",
             )
@@ -62,8 +62,8 @@ class Study:
             return report
         launch = self._launches[server]
         self.folder.check(path)
-        self._let_drain(launch.plan.route, path)
-        self.notify(f"Running {path} on {launch.plan.route.target.shown}.")
+        self._let_drain(launch.server.route, path)
+        self.notify(f"Running {path} on {launch.server.route.target.shown}.")
 
         def progress(news: Progress) -> Stop | None:
             return self._watcher.progress(news) or (cutoff(news) if cutoff else None)
@@ -72,7 +72,7 @@ class Study:
             run(launch.trace.path, path, replace(launch.settings, load=load), Watcher(self.notify, progress))
         if fault := _fault(report := report_on(path, self._slo)):
             raise fault
-        self._last = launch.plan.route, pause_after(report)
+        self._last = launch.server.route, pause_after(report)
         return report
 
     def _let_drain(self, route: Route, before: Path) -> None:
@@ -120,7 +120,7 @@ def _identity(trace: TraceFile, launches: list[Launch]) -> dict[str, Any]:
     """All that could change a result. It is taken from what a result records, which is free of secrets."""
     settings = launches[0].settings
     recorded = [launch.metadata()["settings"] for launch in launches]
-    target = launches[0].plan.route.target
+    target = launches[0].server.route.target
     headers = sorted((name.lower(), target.scrub(value)) for name, value in settings.headers.items())
     return {
         "trace": "-".join(digest[:12] for digest in trace.hashes().values()),
@@ -129,7 +129,7 @@ def _identity(trace: TraceFile, launches: list[Launch]) -> dict[str, Any]:
         **recorded[0].pop("load"),
         **recorded[0],
         "header_values": hashlib.sha256(json.dumps(headers).encode()).hexdigest()[:4],  # too short to give one away
-        "transport": launches[0].plan.route.transport,
+        "transport": launches[0].server.route.transport,
         "workers": settings.workers,
     }
 
@@ -143,7 +143,7 @@ def _fault(report: Report) -> ReplayError | None:
         return ReplayError(f"{report.path} stopped early: {stopped.message}")
     if not report.figures.completed:
         cause = errors and errors[0].message.rstrip(".")
-        cure = f"{cause}. {cure_for(cause)}" if cause else "none was sent. Raise --duration."
+        cure = f"{cause}. {advice_for(errors[0].http_status, cause)}" if cause else "none was sent. Raise --duration."
         return ReplayError(f"No request of {report.path} succeeded: {cure}")
     return None
 

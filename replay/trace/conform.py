@@ -4,22 +4,22 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from replay.trace.schema import MESSAGE, OUTPUT_TEXT, RESULT_SCHEMA
-from replay.wire.apis import APIS
+from replay.trace.schema import KNOWN_FIELDS, MESSAGE
+from replay.wire import APIS
 
-KNOWN_FIELDS = {field.name: field for field in [*RESULT_SCHEMA, OUTPUT_TEXT]}
-_LEAST = {"arrival_ns": 0, "turn": 0, "think_ns": 0, "input_tokens": 0, "prefix_tokens": 0, "output_tokens": 1}
+_COUNTS = {"arrival_ns", "turn", "think_ns", "input_tokens", "prefix_tokens", "output_tokens", "tool_tokens", "pass"}
+_COUNTS |= {"base_turn", "base_messages", "base_chars"}
 _LATEST_NS = 10 * 365 * 86_400 * 10**9  # anything later is a date, not a time from the start of a run
-_NEEDED = {"messages", "output_tokens"}  # nullable in the schema only for APIs that this version does not know
 
 
 class Unusable(Exception):
     """Its text ends the sentence that begins with the file's name."""
 
 
-def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def conform(batch: pa.RecordBatch, schema: pa.Schema, compact: bool) -> pa.RecordBatch:
     """The columns of `schema`, in its types."""
-    return pa.RecordBatch.from_arrays([_column(batch, field) for field in schema], schema=schema)
+    present, needed = set(batch.schema.names), {"output_tokens", "added" if compact else "messages"}
+    return pa.RecordBatch.from_arrays([_column(batch, field, present, needed) for field in schema], schema=schema)
 
 
 def source_of(name: str, present: set[str]) -> str:
@@ -27,8 +27,7 @@ def source_of(name: str, present: set[str]) -> str:
     return "request_id" if name == "session_id" and name not in present else name
 
 
-def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
-    present = set(batch.schema.names)
+def _column(batch: pa.RecordBatch, field: pa.Field, present: set[str], needed: set[str]) -> pa.Array:
     name = source_of(field.name, present)
     if name not in present:
         if field.nullable:
@@ -39,7 +38,7 @@ def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
         return column
     if column.type != field.type:
         column = _cast(column, field)
-    if column.null_count and (name in _NEEDED or not field.nullable):
+    if column.null_count and (name in needed or not field.nullable):
         raise Unusable(f"has rows with no `{name}`. Fill them in or remove them.")
     column.validate(full=True)  # Parquet's reader does not check UTF-8
     _check_values(name, column)
@@ -54,7 +53,7 @@ def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
             return pa.nulls(len(column), field.type)
         if pa.types.is_duration(column.type):
             return column.cast(pa.duration("ns")).cast(field.type)
-        return _cast_messages(column) if field.name == "messages" else column.cast(field.type)
+        return _cast_messages(column) if field.name in ("messages", "added") else column.cast(field.type)
     except (pa.ArrowException, TypeError, AttributeError) as error:
         cure = "Round it to whole numbers." if pa.types.is_floating(column.type) else "Convert it back."
         raise Unusable(f"holds `{field.name}` as {column.type}, not {field.type} ({error}). {cure}") from None
@@ -75,20 +74,20 @@ def _cast_messages(column: pa.Array) -> pa.Array:
 def _check_values(name: str, column: pa.Array) -> None:
     if column.null_count == len(column):
         return
-    if name in _LEAST:
+    if name in _COUNTS:
         low, high = pc.min_max(column).as_py().values()
-        if low < _LEAST[name]:
-            raise Unusable(f"has {low} in `{name}`, whose least value is {_LEAST[name]}. Mend or remove that row.")
+        if low < 0:
+            raise Unusable(f"has {low} in `{name}`, whose least value is 0. Mend or remove that row.")
         if high > _LATEST_NS:
             raise Unusable(f"has {high} in `{name}`: over ten years. Count nanoseconds from the start of the run.")
     elif name == "endpoint":
         if unknown := set(column.to_pylist()) - {None, *APIS}:
-            raise Unusable(f"has {unknown.pop()!r} in `endpoint`. Use {' or '.join(APIS)}, or upgrade replay.")
+            raise Unusable(f"has {unknown.pop()!r} in `endpoint`. Use one of {', '.join(APIS)}, or upgrade replay.")
     elif name == "extra":
         _check_json_objects(column, "`extra`")
-    elif name == "messages":
+    elif name in ("messages", "added"):
         roles, _, extras = column.flatten().flatten()
-        if roles.null_count or pc.min(column.value_lengths()).as_py() == 0:
+        if roles.null_count or (name == "messages" and pc.min(column.value_lengths()).as_py() == 0):
             raise Unusable("has a row with no messages, or a message with no role. Mend or remove that row.")
         _check_json_objects(extras, "a message's `extra`")
 

@@ -7,15 +7,11 @@ import msgspec
 import pyarrow as pa
 import xxhash
 
-from replay.trace.rows import requests_in
+from replay.trace.rows import request_hash, requests_in
 
 _encode = msgspec.msgpack.Encoder().encode
 _pack_key = struct.Struct("<qq").pack
 _pack_times = struct.Struct("<qqqq").pack
-
-
-def request_hashes(batch: pa.RecordBatch) -> list[str]:
-    return [xxhash.xxh3_128_hexdigest(_encode(request)) for request in requests_in(batch)]
 
 
 @dataclass
@@ -26,9 +22,9 @@ class Hashes:
     _schedule: int = 0
 
     def add(self, batch: pa.RecordBatch) -> None:
-        """Takes in rows. Those of a result bring their `request_hash`, so they need no `messages`."""
+        """Takes in rows. Compact ones, and those of a result, bring their `request_hash`."""
         stored = "request_hash" in batch.schema.names
-        of_requests = batch["request_hash"].to_pylist() if stored else request_hashes(batch)
+        of_requests = batch["request_hash"].to_pylist() if stored else map(request_hash, requests_in(batch))
         sessions, turns, arrivals, thinks = (
             batch[name].to_pylist() for name in ("session_id", "turn", "arrival_ns", "think_ns")
         )
@@ -36,6 +32,9 @@ class Hashes:
         keys = map(_pack_key, sessions, turns)
         self._requests += sum(digest(key + each.encode()) for key, each in zip(keys, of_requests, strict=True))
         self._schedule += sum(map(digest, map(_pack_times, sessions, turns, arrivals, thinks)))
+        if "after" in batch.schema.names:
+            edges = zip(sessions, turns, batch["after"].to_pylist(), strict=True)
+            self._schedule += sum(digest(_encode(edge)) for edge in edges if edge[2] is not None)
 
     def as_dict(self) -> dict[str, str]:
         return {"requests_hash": f"{self._requests % 2**128:032x}", "schedule_hash": f"{self._schedule % 2**128:032x}"}

@@ -21,7 +21,7 @@ import msgspec
 from replay.errors import InputError, setting
 from replay.trace.outcome import Record
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2  # since 1: more fields of a record, and rows past the trace's last for the passes of a loop
 MAGIC = b"replay journal\n"
 _PREFIX = struct.Struct("<II")  # size and CRC-32 of the rest
 _KEY = struct.Struct("<Bq")  # kind and row

@@ -59,3 +59,7 @@ class Record(msgspec.Struct, gc=False, array_like=True):
     cached_tokens: int | None = None
     output_hash: str | None = None
     output_text: str | None = None
+    reasoning_tokens: int | None = None
+    first_answer_ns: int | None = None
+    first_chunk_tokens: int | None = None
+    url: str | None = None

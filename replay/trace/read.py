@@ -1,25 +1,43 @@
 """Opens traces and results, and refuses what is damaged, foreign or too new."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
 from replay.errors import InputError
-from replay.trace.conform import KNOWN_FIELDS, Unusable, conform, source_of
+from replay.trace.conform import Unusable, conform, source_of
+from replay.trace.graph import whole_requests
 from replay.trace.hashes import Hashes
 from replay.trace.journal import journal_path
-from replay.trace.schema import FORMAT_VERSION, KNOWN_FEATURES, METADATA_KEY, OUTCOME_SCHEMA, TRACE_SCHEMA
+from replay.trace.rows import Request, columns_of, request_hash, requests_in
+from replay.trace.schema import (
+    COMPACT_FIELDS,
+    FEATURES,
+    FIRST_OUTCOMES,
+    FORMAT_VERSION,
+    KNOWN_FIELDS,
+    METADATA_KEY,
+    OPTIONAL_OUTCOMES,
+    OUTCOME_SCHEMA,
+    PASS,
+    TRACE_SCHEMA,
+)
 from replay.trace.seal import Seal
 
 _ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
+_COMPACT = [field.name for field in COMPACT_FIELDS]
+_BYTES_A_TOKEN = 4
 
 
 class TraceFile:
@@ -45,11 +63,15 @@ class TraceFile:
                 f"If it is a dataset, make a trace of it with `replay convert {self.path}`."
             )
         self.is_result = {"status", "sent_ns"} <= self._present
+        self.is_compact = "added" in self._present
+        self._first_pass_only = False
+        if self.is_compact and (missing := [name for name in _COMPACT if name not in self._present]):
+            raise InputError(f"{self.path} has lost the column {', '.join(missing)}. Keep all columns when editing.")
 
     def require_result(self) -> None:
         if not self.is_result:
             raise InputError(f"{self.path} is a trace that has not been run. Make a result of it with `replay run`.")
-        if missing := [name for name in OUTCOME_SCHEMA.names if name not in self._present]:
+        if missing := [name for name in FIRST_OUTCOMES if name not in self._present]:
             raise InputError(f"{self.path} has lost the column {', '.join(missing)}. Keep all columns when editing.")
 
     @property
@@ -63,26 +85,58 @@ class TraceFile:
             raise InputError(f"{self.path} has no column {unknown[0]}. It has {', '.join(self.columns)}.")
         return pa.schema([KNOWN_FIELDS.get(name) or self._stored.field(name) for name in columns or self.columns])
 
+    @property
+    def trace_columns(self) -> list[str]:
+        """Those that a result of it carries over."""
+        outcomes = {field.name for field in [*OUTCOME_SCHEMA, *OPTIONAL_OUTCOMES]}
+        return [name for name in self.columns if name not in outcomes]
+
+    @property
+    def request_columns(self) -> list[str]:
+        prompt = _COMPACT if self.is_compact else ["messages"]
+        return [*prompt, "output_tokens", "model", "endpoint", "extra"]
+
+    def first_pass(self) -> "TraceFile":
+        """The same file, but of a looped result only the rows of pass 0."""
+        if PASS.name not in self._present or self._first_pass_only:
+            return self
+        view = copy.copy(self)
+        view.num_rows, view._first_pass_only = int((self.integers(PASS.name) == 0).sum()), True
+        return view
+
     def batches(
         self, columns: Sequence[str] | None = None, batch_bytes: int = 2 << 20, most_rows: int = 8192
     ) -> Iterator[pa.RecordBatch]:
-        """The rows in file order, about `batch_bytes` at a time. Only the columns named are read."""
+        """The rows in file order, about `batch_bytes` at a time. Only the columns named are read.
+
+        A compact file's rows come as stored, unless `messages` is named without `added`: that spells prompts out.
+        """
         schema = self.schema(columns)
-        stored = self._sources(schema.names)
-        with self._refusing():
-            self._seal.check(stored)
-            seen = 0
-            for index in range(self._footer.num_row_groups):
-                rows = self._footer.row_group(index).num_rows
-                size = max(1, min(most_rows, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
-                for batch in self._parquet.iter_batches(size, [index], stored, use_threads=False):
-                    seen += len(batch)
-                    yield conform(batch, schema)
-            if seen != self.num_rows:
-                raise ValueError(f"{seen} of its {self.num_rows} rows can be read")
+        if not (self.is_compact and "messages" in schema.names and "added" not in schema.names):
+            return self._stored_batches(schema, batch_bytes, most_rows)
+        longest_bytes = _BYTES_A_TOKEN * int(self.prompt_tokens().max(initial=1))
+        return self._spelled_out(schema, max(1, min(most_rows, batch_bytes // longest_bytes)))
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """With whole prompts, unless the compact columns are named."""
+        columns = columns or [name for name in self.columns if name not in _COMPACT]
         return pa.Table.from_batches(self.batches(columns), self.schema(columns))
+
+    def requests(self) -> Iterator[Request]:
+        """Each row's whole request. Those of a compact file share their strings."""
+        stored = chain.from_iterable(map(requests_in, self.batches(self.request_columns)))
+        return whole_requests(self, stored) if self.is_compact else stored
+
+    def hashed_batches(self, most_rows: int = 8192) -> Iterator[pa.RecordBatch]:
+        """The trace's columns as stored, and `request_hash`."""
+        wholes = self.requests() if self.is_compact else None
+        for batch in self.batches(self.trace_columns, most_rows=most_rows):
+            hashes = list(map(request_hash, islice(wholes, len(batch)) if wholes else requests_in(batch)))
+            yield batch.append_column(KNOWN_FIELDS["request_hash"], pa.array(hashes, pa.string()))
+
+    def prompt_tokens(self) -> npt.NDArray[np.int64]:
+        """The size of each prompt, with its tool definitions and calls."""
+        return self.integers("input_tokens") + (self.integers("tool_tokens") if "tool_tokens" in self._present else 0)
 
     def integers(self, name: str) -> npt.NDArray[np.int64]:
         """One integer column, with 0 for null. `to_numpy` would import pandas, which takes longer than a launch."""
@@ -94,11 +148,16 @@ class TraceFile:
         return values
 
     def hashes(self) -> dict[str, str]:
-        """Both hashes, from the rows: the metadata's are stale once someone has filtered the file."""
-        keys = ["session_id", "turn", "arrival_ns", "think_ns"]
-        hashed = self.is_result and "request_hash" in self._present
-        hashes = Hashes()
-        for batch in self.batches([*keys, "request_hash"] if hashed else TRACE_SCHEMA.names):
+        """Both hashes. The metadata's are stale once someone has edited the file, which breaks its seal."""
+        stored = {name: self.metadata.get(name, "") for name in Hashes().as_dict()}
+        return stored if self._seal.applies and all(stored.values()) else self.count_hashes()
+
+    def count_hashes(self) -> dict[str, str]:
+        keys = ["session_id", "turn", "arrival_ns", "think_ns", *({"after"} & self._present), "request_hash"]
+        hashes, rows = Hashes(), self.first_pass()
+        for batch in (
+            rows.batches(keys) if self.is_result and "request_hash" in self._present else rows.hashed_batches()
+        ):
             hashes.add(batch)
         return hashes.as_dict()
 
@@ -108,7 +167,7 @@ class TraceFile:
             self._seal.check(self.columns)
 
     def unpacked_bytes(self) -> int:
-        stored = self._sources(TRACE_SCHEMA.names)
+        stored = self._sources([*TRACE_SCHEMA.names, "added"])
         return sum(self._group_bytes(index, stored) for index in range(self._footer.num_row_groups))
 
     def fingerprint(self) -> str:
@@ -117,6 +176,28 @@ class TraceFile:
         for offset in range(0, self._file.size(), 1 << 20):
             digest.update(self._file.read_at(1 << 20, offset))
         return digest.hexdigest()
+
+    def _stored_batches(self, schema: pa.Schema, batch_bytes: int, most_rows: int) -> Iterator[pa.RecordBatch]:
+        stored = self._sources([*schema.names, *[PASS.name] * self._first_pass_only])
+        with self._refusing():
+            self._seal.check(stored)
+            seen = 0
+            for index in range(self._footer.num_row_groups):
+                rows = self._footer.row_group(index).num_rows
+                size = max(1, min(most_rows, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
+                for batch in self._parquet.iter_batches(size, [index], stored, use_threads=False):
+                    batch = batch.filter(pc.equal(batch[PASS.name], 0)) if self._first_pass_only else batch
+                    seen += len(batch)
+                    if len(batch):
+                        yield conform(batch, schema, self.is_compact)
+            if seen != self.num_rows:
+                raise ValueError(f"{seen} of its {self.num_rows} rows can be read")
+
+    def _spelled_out(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
+        wholes = self.requests()
+        for batch in self._stored_batches(schema, 2 << 20, rows):
+            own = columns_of(list(islice(wholes, len(batch))), compact=False)
+            yield pa.RecordBatch.from_arrays([own.get(name, batch[name]) for name in schema.names], schema=schema)
 
     def _sources(self, names: Sequence[str]) -> list[str]:
         wanted = dict.fromkeys(source_of(name, self._present) for name in names)
@@ -133,7 +214,7 @@ class TraceFile:
         version = self.metadata.get("format_version", FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise Unusable(f"is in format {version}, newer than this replay's {FORMAT_VERSION}. Upgrade replay.")
-        if unknown := sorted(set(self.metadata.get("requires", ())) - KNOWN_FEATURES):
+        if unknown := sorted(set(self.metadata.get("requires", ())) - set(FEATURES.values())):
             raise Unusable(f"requires {', '.join(unknown)}, which only a newer replay knows. Upgrade replay.")
 
     @contextlib.contextmanager

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from replay.errors import InputError, ReplayError, setting
-from replay.trace.hashes import request_hashes
 from replay.trace.journal import JOURNAL_VERSION, MAGIC, Journal, Kind, decode_record, frames, journal_path
+from replay.trace.metadata import RunMetadata
 from replay.trace.outcome import Record, Status, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
-from replay.trace.schema import OUTCOME_SCHEMA, OUTPUT_TEXT
+from replay.trace.schema import OUTCOME_SCHEMA, OUTPUT_TEXT, PASS, URL
 from replay.trace.write import write_file
 
 _BATCH_ROWS = 2048
@@ -36,9 +37,13 @@ class _Contents:
         self._data, self._starts, self._sizes = data, array("q", [0]) * rows, array("I", [0]) * rows
         for kind, row, start, end in frames(data, len(MAGIC)):
             if kind == Kind.RECORD:
+                while row >= len(self._starts):  # a further pass of a loop
+                    self._starts += array("q", [0]) * rows
+                    self._sizes += array("I", [0]) * rows
                 self._starts[row], self._sizes[row] = start, end - start
             elif kind == Kind.METADATA:
                 self.metadata |= msgspec.msgpack.decode(data[start:end])
+        self.passes = len(self._starts) // rows
         reason = (self.metadata["stopped"] or _CRASHED)["reason"]
         unsure = "; if it was due in the last moments, it may have been sent" if reason in _CRASHES else ""
         self._unsent = Record(Status.UNSENT, f"the run stopped first ({reason}){unsure}")
@@ -57,13 +62,14 @@ class _Contents:
 def finish_result(trace: TraceFile, journal: Journal) -> Path:
     """Writes the result and empties the journal. Returns where the result is."""
     contents, output = _Contents(journal.contents(), trace.num_rows), journal.result
-    outcome = [*OUTCOME_SCHEMA, *([OUTPUT_TEXT] if contents.metadata["settings"]["save_text"] else [])]
-    carried = [name for name in trace.columns if name not in (*OUTCOME_SCHEMA.names, OUTPUT_TEXT.name)]
-    schema = pa.schema([*trace.schema(carried), *outcome])
+    settings = RunMetadata.read(contents.metadata).settings
+    optional = {OUTPUT_TEXT: settings.save_text, URL: len(settings.urls) > 1, PASS: settings.load.loop}
+    outcome = [*OUTCOME_SCHEMA, *(field for field, used in optional.items() if used)]
+    schema = pa.schema([*trace.schema(trace.trace_columns), *outcome])
     with contextlib.suppress(OSError):
         output.parent.mkdir(parents=True, exist_ok=True)  # it may have been deleted during the run
     try:
-        write_file(output, schema, _joined(trace, carried, contents, schema), contents.metadata)
+        write_file(output, schema, _joined(trace, contents, schema), contents.metadata, trace.hashes())
     except ReplayError as error:
         kept = f"The journal keeps what was measured: when that is mended, run `replay recover {output}`."
         raise type(error)(f"{error.message} {kept}") from None
@@ -83,7 +89,7 @@ def recover(output: Path, trace_path: Path | None = None, force: bool = False) -
         trace_path = trace_path or next((p for p in (stored, path.parent / stored.name) if p.exists()), None)
         if trace_path is None:
             raise InputError(f"The run's trace, {stored}, is no longer there. Name it with {setting('trace')}.")
-        trace = TraceFile(trace_path)
+        trace = TraceFile(trace_path).first_pass()
         if trace.fingerprint() != header["fingerprint"]:
             raise InputError(
                 f"{trace_path} has changed since the run, or is another trace, so its rows do not match the journal. "
@@ -104,17 +110,29 @@ def _header(data: bytes | mmap.mmap, path: Path) -> dict[str, Any]:
     return header
 
 
-def _joined(trace: TraceFile, carried: list[str], contents: _Contents, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+def _joined(trace: TraceFile, contents: _Contents, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     position = 0
-    for batch in trace.batches(carried, most_rows=_BATCH_ROWS):
+    for batch in _passes(trace, contents.passes):
         while len(batch):
             records = contents.records(position, len(batch))
-            yield _with_outcomes(batch.slice(0, len(records)), records, schema)
+            columns = zip(*map(msgspec.structs.astuple, records), strict=True)
+            values: dict[str, Any] = dict(zip(Record.__struct_fields__, columns, strict=True))
+            values[PASS.name] = np.arange(position, position + len(records), dtype=np.int64) // trace.num_rows
+            rows = batch.slice(0, len(records))
+            yield pa.RecordBatch.from_arrays(
+                [pa.array(values[each.name], each.type) if each.name in values else rows[each.name] for each in schema],
+                schema=schema,
+            )
             batch, position = batch.slice(len(records)), position + len(records)
 
 
-def _with_outcomes(rows: pa.RecordBatch, records: list[Record], schema: pa.Schema) -> pa.RecordBatch:
-    values = dict(zip(Record.__struct_fields__, zip(*map(msgspec.structs.astuple, records), strict=True), strict=True))
-    values["request_hash"] = tuple(request_hashes(rows))
-    outcomes = [pa.array(values[field.name], field.type) for field in list(schema)[rows.num_columns :]]
-    return pa.RecordBatch.from_arrays([*rows.columns, *outcomes], schema=schema)
+def _passes(trace: TraceFile, passes: int) -> Iterator[pa.RecordBatch]:
+    """The trace's rows with their hashes, so many times over."""
+    if passes == 1 or trace.unpacked_bytes() > _BATCH_BYTES:
+        for _ in range(passes):
+            yield from trace.hashed_batches(_BATCH_ROWS)
+        return
+    table = pa.Table.from_batches(trace.hashed_batches(_BATCH_ROWS))
+    copies = max(1, min(_BATCH_ROWS // len(table), _BATCH_BYTES // table.nbytes))
+    for first in range(0, passes, copies):
+        yield from pa.concat_tables([table] * min(copies, passes - first)).combine_chunks().to_batches()

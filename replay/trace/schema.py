@@ -4,7 +4,6 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 METADATA_KEY = "replay"
-KNOWN_FEATURES: frozenset[str] = frozenset()  # what a file's `requires` may list
 
 MESSAGE = pa.struct([("role", pa.string()), ("content", pa.string()), ("extra", pa.string())])
 
@@ -26,6 +25,16 @@ TRACE_SCHEMA = pa.schema(
     ]
 )
 
+# A file has these only if it uses them.
+GRAPH_FIELDS = [pa.field("after", pa.list_(pa.int32())), pa.field("agent", pa.string())]
+TOOL_TOKENS = pa.field("tool_tokens", pa.int32())
+COMPACT_FIELDS = [
+    pa.field("added", pa.list_(MESSAGE)),
+    *(pa.field(f"base_{name}", pa.int32()) for name in ("turn", "messages", "chars")),
+    pa.field("base_extra", pa.bool_()),
+]
+FEATURES = {"after": "graph", "agent": "graph", "added": "compact", "pass": "passes"}  # what a column `requires`
+
 OUTCOME_SCHEMA = pa.schema(
     [
         ("scheduled_ns", pa.int64()),
@@ -46,9 +55,20 @@ OUTCOME_SCHEMA = pa.schema(
         ("cached_tokens", pa.int32()),
         pa.field("request_hash", pa.string(), nullable=False),
         ("output_hash", pa.string()),
+        ("reasoning_tokens", pa.int32()),
+        ("first_answer_ns", pa.int64()),
+        ("first_chunk_tokens", pa.int32()),
     ]
 )
 
+FIRST_OUTCOMES = OUTCOME_SCHEMA.names[: OUTCOME_SCHEMA.names.index("output_hash") + 1]  # which every result has
+
 OUTPUT_TEXT = pa.field("output_text", pa.string())  # only with --save-text
+URL = pa.field("url", pa.string())  # only from a fleet
+PASS = pa.field("pass", pa.int32(), nullable=False)  # only with --loop
+OPTIONAL_OUTCOMES = [OUTPUT_TEXT, URL, PASS]
 
 RESULT_SCHEMA = pa.schema([*TRACE_SCHEMA, *OUTCOME_SCHEMA])
+KNOWN_FIELDS = {
+    each.name: each for each in [*RESULT_SCHEMA, *GRAPH_FIELDS, TOOL_TOKENS, *COMPACT_FIELDS, *OPTIONAL_OUTCOMES]
+}

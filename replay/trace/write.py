@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -10,42 +11,53 @@ import pyarrow.parquet as pq
 
 from replay.trace.hashes import Hashes
 from replay.trace.output import atomic_output
-from replay.trace.schema import FORMAT_VERSION, METADATA_KEY
+from replay.trace.schema import FEATURES, FORMAT_VERSION, METADATA_KEY
 from replay.trace.seal import SEAL_KEY, blank_seal, seal_file
 
 _ROW_GROUP_BYTES = 8 << 20
+_ROLES = ("messages.list.element.role", "added.list.element.role")
 _PAGE_BYTES = 64 << 10  # a run reads a page between two sends, so each must be quick to unpack
 
 
 def write_file(
-    path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], metadata: Mapping[str, Any]
+    path: Path,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    metadata: Mapping[str, Any],
+    hashes: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """Writes the rows, atomically, and returns the metadata as stored: `metadata` plus the version and both hashes.
 
-    `metadata` is read after the last batch, so whatever makes the batches may still add to it.
+    `metadata` is read after the last batch, so whatever makes the batches may still add to it. Unless `hashes` are
+    given, compact batches need a column `request_hash`, which is stored only if the schema has it.
     """
-    hashes = Hashes()
+    sums, groups = Hashes(), _row_groups(batches)
+    requires = sorted({FEATURES[name] for name in schema.names if name in FEATURES})
     with atomic_output(path) as temporary:
-        with _writer(temporary, schema) as writer:
-            for group in _row_groups(batches):
-                for batch in group:
-                    hashes.add(batch)
-                writer.write_table(pa.Table.from_batches(group, schema))
-            stored = {**metadata, "format_version": FORMAT_VERSION, "requires": [], **hashes.as_dict()}
+        first = list(islice(groups, 1))
+        with _writer(temporary, schema, first[0] if first else []) as writer:
+            for group in chain(first, groups):
+                for batch in () if hashes else group:
+                    sums.add(batch)
+                writer.write_table(pa.Table.from_batches([batch.select(schema.names) for batch in group], schema))
+            stored = {**metadata, "format_version": FORMAT_VERSION, "requires": requires, **(hashes or sums.as_dict())}
             writer.add_key_value_metadata({METADATA_KEY: json.dumps(stored), SEAL_KEY: blank_seal(schema)})
         seal_file(temporary, schema)
     return stored
 
 
-def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+def _writer(path: Path, schema: pa.Schema, sample: list[pa.RecordBatch]) -> pq.ParquetWriter:
+    rows_a_page = _PAGE_BYTES * sum(map(len, sample)) // max(1, sum(batch.nbytes for batch in sample))
     return pq.ParquetWriter(
         path,
         schema,
         compression="zstd",
         write_page_checksum=True,
         data_page_size=_PAGE_BYTES,
-        write_batch_size=8,  # values between checks of the page's size, and one prompt can be a megabyte
-        use_dictionary=["model", "tag", "endpoint", "status", "finish_reason", "messages.list.element.role"],
+        write_batch_size=max(
+            8, rows_a_page // 2
+        ),  # values between checks of the page's size, and one prompt can be a megabyte
+        use_dictionary=["model", "tag", "endpoint", "status", "finish_reason", "agent", "url", *_ROLES],
         write_statistics=[field.name for field in schema if pa.types.is_integer(field.type)],
         store_schema=False,  # a stored Arrow schema would hide the metadata that is added at the end
     )

@@ -1,71 +1,104 @@
-"""The schedule against a simulated clock, on seeded workloads."""
+"""The schedule against a plain reference, on seeded graphs, with one shard and with several."""
 
 import heapq
 import random
 
 import pytest
 
+from replay.run.shard import Row, Trade, Turn
 from replay.run.shard.schedule import NEVER, Job, Schedule
+from replay.run.workers.slots import Slots
 
 
 def workload(rng):
-    turns = [(rng.randint(0, 300), session) for session in range(25) for _ in range(rng.choice([1, 1, 2, 5]))]
-    turns.sort()
-    jobs, latest = [], {}
-    for position, (arrival, session) in enumerate(turns):
-        before = latest.get(session)
-        if before:
-            before.last = False
-        latest[session] = Job(position, arrival, rng.randint(0, 9), before.position if before else -1)
-        jobs.append(latest[session])
-    return jobs, [session for _, session in turns]
+    """Rows in the order of their conversations, how long each takes, and those that fail."""
+    rows = []
+    for conversation, start in enumerate(sorted(rng.randint(0, 300) for _ in range(20))):
+        first, turns = len(rows), rng.choice([1, 1, 2, 5, 9])
+        for position in range(first, first + turns):
+            earlier = range(first, position)
+            after = rng.choice([list(earlier[-1:]), rng.sample(earlier, rng.randint(0, min(3, len(earlier))))])
+            turn = Turn(turns, after, rng.randint(0, 9)) if turns > 1 or rng.random() < 0.5 else None
+            rows.append(
+                Row(position, conversation, start + rng.choice([0, 0, 30]) * bool(earlier), position, None, turn)
+            )
+    return rows, [rng.randint(1, 40) for _ in rows], {row.position for row in rows if rng.random() < 0.08}
 
 
-def simulate(rng, jobs, slots, closed):
-    """Feeds jobs as late as is allowed. Gives (start, end, failed) by position, and the positions skipped."""
-    schedule, unfed, running, spans, now = Schedule(slots, closed), jobs[::-1], [], {}, 0
-    while unfed or running or schedule.held:
-        next_ns = min(schedule.next_ns(), running[0][0] if running else NEVER)
-        if unfed and (schedule.starved if closed else unfed[-1].arrival_ns <= next_ns):
-            schedule.add(unfed.pop())
-            continue
-        assert next_ns < NEVER, "stuck"
-        now = max(now, next_ns)
-        schedule.upcoming(now + rng.randint(0, 50))
-        if running and running[0][0] <= now:
-            end, position = heapq.heappop(running)
-            schedule.end(jobs[position], end, "failed" if spans[position][2] else None)
-        else:
-            job = schedule.pop()
-            assert job.position not in spans and job.released_ns == now
-            spans[job.position] = (now, now + rng.randint(1, 40), rng.random() < 0.1)
-            heapq.heappush(running, (spans[job.position][1], job.position))
-    return spans, [job.position for job, _ in schedule.skipped]
+def reference(rows, lengths, failing, slots, closed):
+    """When each row is sent, found by looking at every row at every tick."""
+    sent, seats, dead = {}, {}, set()
+    talks = {
+        row.conversation: [each.position for each in rows if each.conversation == row.conversation] for row in rows
+    }
+    for now in range(10_000):
+        ends = {position: at + lengths[position] for position, at in sent.items() if at + lengths[position] <= now}
+        for row in rows:
+            if row.turn and any(each in dead or (each in failing and each in ends) for each in row.turn.after):
+                dead.add(row.position)
+        live = [number for number, talk in talks.items() if not all(each in ends or each in dead for each in talk)]
+        if not live:
+            return sent
+        for number in live[:slots] if closed else ():
+            seats.setdefault(number, now)
+        due = []
+        for row in rows:
+            after, think = (row.turn.after, row.turn.think_ns) if row.turn else ([], 0)
+            waiting = not all(each in ends for each in after) or (closed and row.conversation not in seats)
+            if not (waiting or row.position in sent or row.position in dead):
+                since = [ends[each] for each in after] or [seats[row.conversation]] * closed if after or closed else []
+                due.append((max(0 if closed else row.arrival_ns, *(each + think for each in since), 0), row.position))
+        room = slots - (len(sent) - len(ends)) if slots and not closed else len(rows)
+        sent |= {position: now for at, position in sorted(due)[:room] if at <= now}
+    raise AssertionError("stuck")
 
 
-def open_at(spans, at):
-    return sum(start <= at < end for start, end, *_ in spans)
+def simulate(rng, rows, lengths, failing, slots, closed, shards):
+    """Feeds rows as late as is allowed. Gives when each was sent, and the positions that were skipped."""
+    shared = bool(slots) and shards > 1
+    schedules = [Schedule(slots, closed, shared) for _ in range(shards)]
+    pool, unfed, running, sent, now = Slots(slots if shared else 0, shards, closed), rows[::-1], [], {}, 0
+    for _ in range(0 if shared else slots or 0):
+        schedules[0].grant(0)
+    while unfed or running or any(schedule.held for schedule in schedules):
+        assert now < 10_000, "stuck"
+        while running and running[0][0] <= now:
+            end, position, job = heapq.heappop(running)
+            schedules[job.row.conversation % shards].end(job, end, "failed" if position in failing else None)
+        while unfed and (
+            not all(each.unseated for each in schedules) if closed else rng.random() < 0.9 or may_be_due(unfed, now)
+        ):
+            schedules[unfed[-1].conversation % shards].add(Job(unfed.pop()))
+        for shard, schedule in enumerate(schedules):
+            schedule.upcoming(now + rng.randint(0, 50))
+            pool.take(shard, Trade(schedule.freed, schedule.wanted))
+            schedule.freed, schedule.wanted = [], []
+        for shard, at in pool.grants(now):
+            schedules[shard].grant(at)
+        while closed and unfed and not all(each.unseated for each in schedules):
+            schedules[unfed[-1].conversation % shards].add(Job(unfed.pop()))
+        for schedule in schedules:
+            while schedule.next_ns() <= now:
+                job = schedule.pop()
+                assert job.row.position not in sent and job.released_ns == now
+                sent[job.row.position] = now
+                heapq.heappush(running, (now + lengths[job.row.position], job.row.position, job))
+        now += 1
+    assert all(schedule.next_ns() == NEVER for schedule in schedules)
+    return sent, [job.row.position for schedule in schedules for job, _ in schedule.skipped]
 
 
-@pytest.mark.parametrize("seed", range(40))
+def may_be_due(rows, now):
+    return min(row.arrival_ns for row in rows) <= now
+
+
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("slots", "closed"), [(None, False), (3, False), (3, True)])
-def test_each_job_runs_once_as_soon_as_its_rules_allow(seed, slots, closed):
+def test_each_job_is_sent_when_a_plain_scheduler_would_send_it_however_many_shards_there_are(seed, slots, closed):
     rng = random.Random(seed)
-    jobs, sessions = workload(rng)
-    spans, skipped = simulate(rng, jobs, slots, closed)
-    assert sorted([*spans, *skipped]) == list(range(len(jobs)))
-    for job in jobs:
-        blocked = job.after in skipped or (job.after >= 0 and spans[job.after][2])
-        assert (job.position in skipped) == blocked
-        if blocked or (closed and job.after < 0):
-            continue
-        start = spans[job.position][0]
-        due = max(0 if closed else job.arrival_ns, spans[job.after][1] + job.think_ns if job.after >= 0 else 0)
-        assert job.scheduled_ns == due <= start
-        assert all(slots and not closed and open_at(spans.values(), at) == slots for at in range(due, start))
-    if closed:
-        talks = [[span for position, span in spans.items() if sessions[position] == s] for s in set(sessions)]
-        seats = [(min(talk)[0], max(talk)[1]) for talk in talks]
-        assert {open_at(seats, at) for at in range(max(seats)[0])} == {slots}
-    elif slots:
-        assert max(open_at(spans.values(), start) for start, _, _ in spans.values()) <= slots
+    rows, lengths, failing = workload(rng)
+    expected = reference(rows, lengths, failing, slots, closed)
+    for shards in (1, 3):
+        sent, skipped = simulate(rng, rows, lengths, failing, slots, closed, shards)
+        assert sent == expected
+        assert sorted([*sent, *skipped]) == list(range(len(rows)))

@@ -135,7 +135,7 @@ def stamped(table, **metadata):
         (lambda t: pa.concat_tables([t, t]), "request_id 0 more than once"),
         (lambda t: replaced(t, "session_id", [4, 4]), "turn 0 of session_id 4"),
         (lambda t: replaced(t, "output_tokens", [1.5, 2]), "Round it"),
-        (lambda t: replaced(t, "output_tokens", [0, 2]), "least value is 1"),
+        (lambda t: replaced(t, "output_tokens", [0, 2]), "asks for no output"),
         (lambda t: replaced(t, "output_tokens", [float("nan"), 2]), "no `output_tokens`"),
         (lambda t: replaced(t, "arrival_ns", [None, 2]), "no `arrival_ns`"),
         (lambda t: replaced(t, "arrival_ns", [0, 2 * 10**18]), "ten years"),
@@ -143,7 +143,7 @@ def stamped(table, **metadata):
         (lambda t: replaced(t, "messages", [[], [{"role": "user", "content": "a"}]]), "no messages"),
         (lambda t: replaced(t, "messages", [[{"role": "user", "name": "a"}]] * 2), "field `name`"),
         (lambda t: replaced(t, "extra", ["[1]", None]), "JSON object"),
-        (lambda t: replaced(t, "endpoint", ["embeddings", None]), "chat or completions"),
+        (lambda t: replaced(t, "endpoint", ["audio", None]), "one of chat, completions"),
     ],
 )
 def test_a_file_that_cannot_be_replayed_is_refused_with_the_cause(serve, trace_of, run, tmp_path, edit, said):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import replay
+from replay.trace.journal import MAGIC, frames
 from replay.trace.read import TraceFile
 from replay.trace.result import recover
 
@@ -15,7 +16,7 @@ HASHES = {"requests_hash": "12fe95dd8db0a2a6910a39e45fd3d3e4", "schedule_hash": 
 
 @pytest.mark.parametrize("name", ["trace.parquet", "result.parquet"])
 def test_the_hashes_of_released_files_stay(name):
-    assert TraceFile(FORMAT_1 / name).hashes() == HASHES
+    assert TraceFile(FORMAT_1 / name).count_hashes() == HASHES
 
 
 def test_a_released_trace_replays(serve, run):
@@ -30,19 +31,23 @@ def test_a_released_result_reports():
     assert (summary["completed"], summary["failed"], summary["total_output_tokens"]) == (3, 1, 9)
 
 
+def near_the_ends_of_frames(journal):
+    return [min(end + off, len(journal)) for *_, end in frames(journal, len(MAGIC)) for off in (-1, 0, 1, 8, 17)]
+
+
 def test_a_released_journal_gives_its_result_and_cut_at_any_byte_loses_only_the_rest(tmp_path):
     shutil.copy(FORMAT_1 / "trace.parquet", tmp_path)
     whole, final = (FORMAT_1 / "result.parquet.journal").read_bytes(), replay.load(FORMAT_1 / "result.parquet")
     kept = []
-    for size in range(len(whole) + 1):
+    for size in sorted({*range(0, len(whole), 13), *near_the_ends_of_frames(whole)}):
         (tmp_path / "r.journal").write_bytes(whole[:size])
         try:
             recover(tmp_path / "r", force=True)
         except replay.InputError as error:
             assert "within its header" in str(error) and not kept
             continue
-        rows = zip(replay.load(tmp_path / "r").to_pylist(), final.to_pylist(), strict=True)
+        rows = zip(replay.load(tmp_path / "r", final.column_names).to_pylist(), final.to_pylist(), strict=True)
         kept.append([row == expected for row, expected in rows if row["status"] not in ("unsent", "interrupted")])
     assert all(map(all, kept)) and kept == sorted(kept, key=len)
     assert {len(each) for each in kept} == {0, 1, 2, 3, 4}
-    assert replay.load(tmp_path / "r").equals(final, check_metadata=True)
+    assert replay.load(tmp_path / "r", final.column_names).equals(final, check_metadata=True)

@@ -1,8 +1,5 @@
 """Decides what a run will send and with how many workers, and tells the user what that cannot promise."""
 
-import ipaddress
-import math
-import os
 import platform
 import secrets
 from collections.abc import Callable, Iterator
@@ -14,11 +11,10 @@ import msgspec
 from replay.errors import setting
 from replay.run.plan.bodies import body_options, cache_field, fields_sent, server_caveats, unforced_apis
 from replay.run.plan.context import check_context
-from replay.run.plan.feed import slots_of
 from replay.run.plan.preflight import Server, identify_server
 from replay.run.plan.route import routes_of
 from replay.run.plan.scan import TraceScan, scan_trace
-from replay.run.shard.messages import Plan, Replica
+from replay.run.shard.messages import Replica
 from replay.secrets import split_secrets
 from replay.settings import Settings
 from replay.trace.metadata import ClientInfo, ServerInfo, stored_settings
@@ -27,7 +23,6 @@ from replay.units import as_ns
 from replay.version import __version__
 from replay.wire import APIS, Api
 
-_STREAMS_A_WORKER = 300  # at a typical 100 tokens/s each, about two thirds of what one core reads
 _LONG_PAUSE_NS = 10 * 10**9
 
 
@@ -40,26 +35,10 @@ class Launch:
     replicas: list[Replica]  # one for each server
     apis: list[Api]
     run_id: str
-    plan: Plan  # of the whole run, as if it had one shard
 
     @property
     def server(self) -> Server:
         return self.servers[0]
-
-    def shard_plans(self, workers: int) -> list[Plan]:
-        slots = (slots_of(shard, workers, self.plan.slots) for shard in range(workers))
-        return [msgspec.structs.replace(self.plan, slots=each) for each in slots]
-
-    def workers_for(self, cores: int, notify: Callable[[str], None]) -> int:
-        asked, conversations = self.settings.workers, self.scan.conversations
-        most = min(
-            self.plan.slots or math.inf, int(conversations.number.max()) + 1 if conversations else self.scan.rows
-        )
-        if asked and asked > most:
-            notify(f"Using {most} of the {asked} workers: each needs a slot and a conversation of its own.")
-        if not self.settings.ray and _is_loopback(self.plan.route.target.host):
-            cores -= 1  # the server needs one
-        return int(min(most, asked or max(1, min(cores, math.ceil(self.scan.likely_streams / _STREAMS_A_WORKER)))))
 
     def metadata(self) -> dict[str, Any]:
         """The JSON that a result starts with. Where a fleet's replicas differ, it has the first one's."""
@@ -98,40 +77,24 @@ class Launch:
 
 
 def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str], None]) -> Launch:
-    load, run_id, notes = settings.load, secrets.token_hex(6), set()
+    run_id, notes = secrets.token_hex(6), set()
 
     def once(note: str) -> None:  # replicas are mostly alike
         if note not in notes:
             notes.add(note)
             notify(note)
 
-    scan = scan_trace(trace, load)
-    own = {name or "chat" for batch in trace.batches(["endpoint"]) for name in batch["endpoint"].unique().to_pylist()}
-    apis = [api for name, api in APIS.items() if name in ({settings.endpoint} if settings.endpoint else own)]
+    scan = scan_trace(trace, settings)
+    apis = [api for name, api in APIS.items() if name in scan.endpoints]
     servers = [identify_server(route, settings, scan.models, once) for route in routes_of(settings, apis)]
     if settings.check:
         for server in {tuple(each.contexts.items()): each for each in servers}.values():
             check_context(trace, settings, server, once)
     replicas = [Replica(each.route, body_options(each, settings, apis, run_id)) for each in servers]
-    route, body = replicas[0].route, replicas[0].body
-    plan = Plan(
-        route,
-        body,
-        id_prefix=f"{run_id}-",
-        timeout_ns=as_ns(settings.timeout_s),
-        slots=load.slots and min(load.slots, scan.rows),
-        closed_loop=load.concurrency is not None,
-        duration_ns=None if load.duration_s is None else as_ns(load.duration_s),
-        save_text=settings.save_text,
-    )
-    launch = Launch(trace, settings, scan, servers, replicas, apis, run_id, plan)
+    launch = Launch(trace, settings, scan, servers, replicas, apis, run_id)
     for caveat in _caveats(launch):
         once(caveat)
     return launch
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _caveats(launch: Launch) -> Iterator[str]:
@@ -150,10 +113,3 @@ def _caveats(launch: Launch) -> Iterator[str]:
         yield f"The replicas differ, so the fleet's figures are a mixture: {'; '.join(kinds)}."
     for server, replica in zip(launch.servers, launch.replicas, strict=True):
         yield from server_caveats(server, replica.body, settings, launch.apis)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

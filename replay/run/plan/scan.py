@@ -1,4 +1,4 @@
-"""What a run must know of a trace before its first request. It reads only columns of numbers and names."""
+"""What a run must know of a trace before its first request: when each row is due, and in what order to read them."""
 
 import math
 from dataclasses import dataclass
@@ -7,8 +7,11 @@ import numpy as np
 import numpy.typing as npt
 
 from replay.errors import InputError, setting
-from replay.settings import Load
+from replay.settings import Load, Settings
+from replay.trace.graph import Waits, bases, waits
 from replay.trace.read import TraceFile
+from replay.trace.rows import requests_in
+from replay.wire import BodyOptions, refusal_of
 
 Integers = npt.NDArray[np.int64]
 
@@ -18,80 +21,138 @@ _LONGEST_RUN_NS = 10**18
 
 
 @dataclass(frozen=True)
-class Conversations:
-    """For each row of the file."""
+class Turns:
+    """How rows form conversations. All are by position in the file."""
 
-    after: Integers  # the position of the turn before, or -1
-    last: npt.NDArray[np.bool_]
-    number: Integers  # its conversation's, from 0 with no gaps
+    conversation: Integers  # its number, in the order in which conversations start
+    of: Integers  # how many turns that has
+    start_ns: Integers  # when that starts
+    needed_ns: Integers  # the first arrival among this turn and those after it
+    waits: Waits
+    bases: Integers | None  # of a compact trace
 
 
 @dataclass(frozen=True)
 class TraceScan:
     rows: int
+    conversations: int
     models: set[str | None]
-    order: Integers | None  # the positions in order of arrival, if the file is not in it
-    conversations: Conversations | None  # if any has several turns
-    stretch: float  # arrivals are multiplied by this,
-    spacing_ns: float  # or, if this is not 0, replaced by an even spacing
+    endpoints: set[str]
+    arrival_ns: Integers  # as rescaled for this run
+    order: Integers | None  # the positions in the order in which they are needed, if the file is not in it
+    turns: Turns | None  # unless each row is a conversation
+    spacing_ns: float  # if not 0, the arrivals were all one, and are spaced evenly instead
     first_ns: int
+    pass_ns: int  # how long one pass of a loop lasts
     at_once: int  # the most requests that are sure to be in flight together
     likely_streams: int  # the most, if each streams at a typical speed
 
-    def rescale(self, arrival_ns: int, rank: int) -> int:
-        if self.spacing_ns:
-            return round(rank * self.spacing_ns)
-        return arrival_ns if self.stretch == 1 else round(arrival_ns * self.stretch)
 
-
-def scan_trace(trace: TraceFile, load: Load) -> TraceScan:
-    rows = trace.num_rows
+def scan_trace(trace: TraceFile, settings: Settings) -> TraceScan:
+    rows, load = trace.num_rows, settings.load
     if not rows:
         raise InputError(f"{trace.path} has no rows, so there is nothing to send. Loosen the filter that made it.")
     trace.verify()
-    models: set[str | None] = set()
-    for batch in trace.batches(None if trace.unpacked_bytes() < _CHECKED_BYTES else ["model"]):
-        models.update(batch["model"].unique().to_pylist())
+    models, endpoints = _check_values(trace, settings)
     _check_unique(trace, trace.integers("request_id"))
-    conversations = _link_turns(trace)
-    arrivals = trace.integers("arrival_ns")
+    arrivals, spacing_ns = _rescaled(trace.integers("arrival_ns"), load)
     order = np.argsort(arrivals, kind="stable") if (arrivals[1:] < arrivals[:-1]).any() else None
-    stretch, spacing_ns = _rescaling(rows, int(np.ptp(arrivals)), load)
-    if max(int(arrivals.max()) * stretch, rows * spacing_ns) > _LONGEST_RUN_NS:
+    turns, starts = None, arrivals
+    if "after" in trace.columns or _has_twins(trace.integers("session_id")):
+        turns, order = _link_turns(trace, arrivals, closed_loop=bool(load.concurrency))
+        starts = turns.start_ns[np.unique(turns.conversation, return_index=True)[1]]
+    at_once, likely_streams = _crowding(trace, arrivals, starts, load)
+    return TraceScan(
+        *(rows, len(starts), models, endpoints, arrivals, order, turns, spacing_ns, int(arrivals.min())),
+        *(_pass_ns(trace, arrivals, spacing_ns, load) if load.loop else 0, at_once, likely_streams),
+    )
+
+
+def _check_values(trace: TraceFile, settings: Settings) -> tuple[set[str | None], set[str]]:
+    """Refuses a row that its API cannot take. Returns the models and the APIs that the rows use."""
+    models: set[str | None] = set()
+    endpoints: set[str] = set()
+    all_plain = bool(trace.integers("output_tokens").all())
+    for batch in trace.batches(None if trace.unpacked_bytes() < _CHECKED_BYTES else ["model", "endpoint", "extra"]):
+        models.update(batch["model"].unique().to_pylist())
+        endpoints.update(settings.endpoint or name or "chat" for name in batch["endpoint"].unique().to_pylist())
+        all_plain &= batch["extra"].null_count == len(batch)
+    if endpoints != {"chat"} or not all_plain:
+        options = BodyOptions(endpoint=settings.endpoint, fields=dict(settings.extra_body))
+        for batch in trace.batches(["request_id", *trace.request_columns]):
+            for index, request in enumerate(requests_in(batch)):
+                if why := refusal_of(request, options):
+                    raise InputError(f"{trace.path}, request {batch['request_id'][index]}: {why}")
+    return models, endpoints
+
+
+def _check_unique(trace: TraceFile, ids: Integers) -> None:
+    if _has_twins(ids):
+        twice = ids[np.argmax(ids[1:] == ids[:-1])]
+        raise InputError(f"{trace.path} has request_id {twice} more than once. Number the rows afresh.")
+
+
+def _has_twins(values: Integers) -> bool:
+    """Sorts them."""
+    values.sort()
+    return bool((values[1:] == values[:-1]).any())
+
+
+def _rescaled(arrivals: Integers, load: Load) -> tuple[Integers, float]:
+    rows, span_ns, spacing_ns = len(arrivals), int(np.ptp(arrivals)), 0.0
+    if load.rate is None:
+        stretch = 1 / (load.speed or 1)
+    elif span_ns or math.isinf(load.rate):
+        stretch = (rows - 1) * 1e9 / load.rate / (span_ns or 1)
+    else:
+        arrivals, stretch = np.arange(rows), (spacing_ns := 1e9 / load.rate)
+    if max(int(arrivals.max()), 1) * stretch > _LONGEST_RUN_NS:
         raise InputError(f"At this {setting('rate')} or {setting('speed')} the run would take decades. Raise it.")
-    if spacing_ns:
-        arrivals = np.arange(rows, dtype=np.int64)
-    np.multiply(arrivals, spacing_ns or stretch, out=arrivals, casting="unsafe")
-    first_ns = int(arrivals.min())
-    starts = arrivals if conversations is None else arrivals[conversations.after < 0]
+    return arrivals if stretch == 1 else np.rint(arrivals * stretch).astype(np.int64), spacing_ns
+
+
+def _pass_ns(trace: TraceFile, arrivals: Integers, spacing_ns: float, load: Load) -> int:
+    """The next pass follows the last arrival by the mean gap between two."""
+    instants = len(np.unique(arrivals))
+    pass_ns = int(np.ptp(arrivals)) * instants // (instants - 1) if instants > 1 else round(spacing_ns)
+    if not (pass_ns or load.slots):
+        raise InputError(
+            f"The requests of {trace.path} are all due at once, so {setting('loop', True)} would send them without "
+            f"end or pause. Give it a pace with {setting('rate')} or {setting('concurrency')}."
+        )
+    return pass_ns
+
+
+def _link_turns(trace: TraceFile, arrivals: Integers, closed_loop: bool) -> tuple[Turns, Integers | None]:
+    """A turn is read no later than any that follows it, and a closed loop reads whole conversations in a row."""
+    rows, sessions, turns = len(arrivals), trace.integers("session_id"), trace.integers("turn")
+    by_arrival, by_turn = np.argsort(arrivals, kind="stable"), np.lexsort((turns, sessions))
+    session = np.unique(sessions, return_inverse=True)[1]
+    # The least rank by arrival among a turn and those after it. The offsets keep each session's minimum to itself.
+    offset_ranks = (np.argsort(by_arrival) + session * rows)[by_turn]
+    needed = np.empty(rows, np.int64)
+    needed[by_turn] = np.minimum.accumulate(offset_ranks[::-1])[::-1] % rows
+    sizes = np.bincount(session)
+    first_needed = needed[by_turn[sizes.cumsum() - sizes]]
+    number = np.argsort(np.argsort(first_needed))[session]
+    order = np.lexsort((turns, number if closed_loop else needed))
+    start_ns, needed_ns = arrivals[by_arrival[first_needed]][session], arrivals[by_arrival[needed]]
+    linked = Turns(
+        number, sizes[session], start_ns, needed_ns, waits(trace), bases(trace) if trace.is_compact else None
+    )
+    return linked, order if (order[1:] < order[:-1]).any() else None
+
+
+def _crowding(trace: TraceFile, arrivals: Integers, starts: Integers, load: Load) -> tuple[int, int]:
+    most = min(load.slots or len(starts), _LONGEST_RUN_NS if load.loop else len(starts))
+    if load.concurrency:
+        return most, most
     ends = trace.integers("output_tokens")
     ends *= _TYPICAL_TOKEN_NS
     ends += arrivals
-    for times in (arrivals, starts, ends):
-        times.sort()
-    if load.concurrency:
-        at_once = likely_streams = min(load.concurrency, len(starts))
-    else:
-        most = min(load.max_in_flight or rows, len(starts))
-        at_once, likely_streams = min(most, _most_open(starts, starts)), min(most, _most_open(arrivals, ends))
-    return TraceScan(rows, models, order, conversations, stretch, spacing_ns, first_ns, at_once, likely_streams)
-
-
-def count_over(trace: TraceFile, context_tokens: int, models: list[str | None] | None) -> tuple[int, int]:
-    """How many requests, for these models or for all, do not fit the context; and the longest."""
-    totals = trace.integers("input_tokens")
-    totals += trace.integers("output_tokens")
-    if models:
-        totals *= [name in models for batch in trace.batches(["model"]) for name in batch["model"].to_pylist()]
-    return int((totals > context_tokens).sum()), int(totals.max())
-
-
-def _rescaling(rows: int, span_ns: int, load: Load) -> tuple[float, float]:
-    if load.rate is None:
-        return 1 / (load.speed or 1), 0
-    if math.isinf(load.rate):
-        return 0, 0
-    return ((rows - 1) * 1e9 / load.rate / span_ns, 0) if span_ns else (1, 1e9 / load.rate)
+    ends.sort()
+    starts = np.sort(starts)
+    return min(most, _most_open(starts, starts)), min(most, _most_open(np.sort(arrivals), ends))
 
 
 def _most_open(starts: Integers, ends: Integers) -> int:
@@ -101,31 +162,3 @@ def _most_open(starts: Integers, ends: Integers) -> int:
         some = starts[at : at + 65536]
         most = max(most, int((np.arange(at + 1, at + 1 + len(some)) - np.searchsorted(ends, some)).max()))
     return most
-
-
-def _check_unique(trace: TraceFile, ids: Integers) -> None:
-    ids.sort()
-    if len(twice := ids[1:][ids[1:] == ids[:-1]]):
-        raise InputError(f"{trace.path} has request_id {twice[0]} more than once. Number the rows afresh.")
-
-
-def _link_turns(trace: TraceFile) -> Conversations | None:
-    sessions = trace.integers("session_id")
-    sessions.sort()
-    if not (sessions[1:] == sessions[:-1]).any():
-        return None
-    sessions, turns = trace.integers("session_id"), trace.integers("turn")
-    order = np.lexsort((turns, sessions))
-    sessions, turns = sessions[order], turns[order]
-    follows = sessions[1:] == sessions[:-1]
-    if len(twice := np.flatnonzero(follows & (turns[1:] == turns[:-1]))):
-        raise InputError(
-            f"{trace.path} has turn {turns[twice[0]]} of session_id {sessions[twice[0]]} more than once. "
-            "Give each conversation a session_id of its own."
-        )
-    after, last, number = turns, np.ones(len(order), np.bool_), sessions  # their memory serves again
-    after[:] = -1
-    after[order[1:][follows]] = order[:-1][follows]
-    last[order[:-1][follows]] = False
-    number[order[0]], number[order[1:]] = 0, np.cumsum(~follows)
-    return Conversations(after, last, number)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from xxhash import xxh3_128_hexdigest
 
+from replay.run.shard.prompt import Prompt
 from replay.run.shard.schedule import Job
 from replay.trace.outcome import Record, Status
 from replay.wire import Reply, StreamError, message_in
@@ -15,10 +16,11 @@ _MESSAGE_CHARACTERS = 1000
 class Call(Job):
     """An `Exchange`. `scheduled_ns` and `released_ns` count from the start of the run; other times are monotonic."""
 
-    request_id: int = 0
+    rank: int = 0  # among the rows that its shard has read
+    prompt: Prompt | None = None  # in a compact trace
     origin: int = 0
     request: bytes = b""
-    end_mark: bytes = b"[DONE]"
+    end_mark: bytes = b""
     reply: Reply = None  # type: ignore[assignment]  # set with `request`
     began_ns: int = 0  # when it was given to the transport
     connect_ns: int = 0
@@ -27,7 +29,8 @@ class Call(Job):
     stamp_error_ns: int = 0
     http_status: int = 0
     status: Status | None = None  # set once, with `end_ns`
-    recorded: bool = False
+    noted: bool = False  # the journal knows that it is in flight
+    recorded: bool = False  # and how it ended
     cause: str = ""
     said: bytes = b""  # the server's own words about a failure
 
@@ -71,7 +74,7 @@ class Call(Job):
         if self.http_status != 200:
             return self.fail(Status.HTTP_ERROR, f"HTTP {self.http_status}{self.cause}", at_ns, self.said)
         try:
-            self.reply.close(at_ns)
+            self.reply.close(at_ns, cut is not None)
         except StreamError as error:
             return self.fail(Status.STREAM_ERROR, f"{error} ({cut})" if cut else str(error), at_ns, error.said)
         self.status, self.end_ns = Status.OK, at_ns
@@ -109,13 +112,17 @@ class Call(Job):
         reply, usage = self.reply, self.reply.usage
         record.chunk_ns = chunks = [at_ns - start_ns for at_ns in reply.chunk_ns]
         if chunks:
-            record.first_token_ns, record.last_token_ns = chunks[0], chunks[-1]
+            record.first_token_ns, record.first_chunk_tokens = chunks[0], reply.first_chunk_tokens
+        if last_ns := reply.last_ns:
+            record.last_token_ns = last_ns - start_ns
+        if reply.first_answer_ns:
+            record.first_answer_ns = reply.first_answer_ns - start_ns
         record.stamp_error_ns, record.end_ns = self.stamp_error_ns, self.end_ns - start_ns
         record.http_status = self.http_status or None
         if reply.finish_reason:
             record.finish_reason = scrub(reply.finish_reason.encode(errors="replace").decode())
         record.server_input_tokens, record.server_output_tokens = usage.input_tokens, usage.output_tokens
-        record.cached_tokens = usage.cached_tokens
+        record.cached_tokens, record.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
         if self.status is not Status.OK:
             record.error = self.error(scrub)
         if self.status is Status.OK or chunks:

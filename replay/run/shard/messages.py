@@ -1,4 +1,4 @@
-"""What passes between the driver and a shard, in one process or across many."""
+"""What passes between the coordinator and a shard, in one process or across many."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,27 +47,63 @@ class Replica(msgspec.Struct, frozen=True):
     body: BodyOptions
 
 
-class Plan(msgspec.Struct, frozen=True, tag=True):
-    """All that a shard needs besides its rows."""
+class Turn(msgspec.Struct, gc=False, array_like=True):
+    """A row's place in its conversation."""
 
-    route: Route
-    body: BodyOptions
-    id_prefix: str
-    timeout_ns: int
-    slots: int | None = None
-    closed_loop: bool = False
-    duration_ns: int | None = None
-    save_text: bool = False
+    of: int  # how many turns that has
+    after: list[int]  # the positions of those that it waits for
+    think_ns: int
+    base: int = -1  # the position of the one whose prompt it adds to
 
 
 class Row(msgspec.Struct, gc=False, array_like=True):
-    position: int  # in the trace's file
-    request_id: int
+    position: int  # in the result; negative for a warm-up
+    conversation: int  # its number, which decides its shard and its replica
     arrival_ns: int  # as rescaled for this run
-    think_ns: int
-    after: int  # the position of its conversation's previous turn, or -1
-    last: bool  # of its conversation
+    request_id: int
     request: Request
+    turn: Turn | None = None  # None in a trace whose rows each stand alone
+
+
+class Plan(msgspec.Struct, frozen=True, tag=True):
+    """All that a shard needs besides its rows."""
+
+    replicas: list[Replica]
+    run_id: str
+    timeout_ns: int
+    slots: int | None  # of the whole run
+    closed_loop: bool
+    shared: bool  # other shards use those slots too
+    duration_ns: int | None
+    pass_rows: int  # in each pass, if the run loops
+    compact: bool
+    save_text: bool
+    session_header: str | None
+    lanes: int  # slots that the warm-up holds at first
+    warmup: list[Row]
+
+    @property
+    def free_slots(self) -> int:
+        return self.slots - self.lanes if self.slots else 0
+
+    def scrub(self, text: str) -> str:
+        for replica in self.replicas:
+            text = replica.route.target.scrub(text)
+        return text
+
+
+class Parcel(msgspec.Struct, array_like=True):
+    rows: list[Row] = []
+    size: int = 0  # about, in bytes
+    to_ns: int = 0  # no later row is due before this
+    last: bool = False
+
+
+class Trade(msgspec.Struct, tag=True):
+    """A shard's dealings in shared slots."""
+
+    freed: list[int]  # when each came free
+    wanted: list[tuple[int, int]]  # the due time and position of each request that will need one
 
 
 class Update(msgspec.Struct, tag=True):
@@ -79,6 +115,7 @@ class Update(msgspec.Struct, tag=True):
     failed: int = 0
     tokens: int = 0
     last_error: str = ""
+    notes: list[str] = []  # for the user
 
     # Now.
     in_flight: int = 0
@@ -92,8 +129,12 @@ class Update(msgspec.Struct, tag=True):
 # Between processes, the above travel with these, as MessagePack behind a 32-bit length.
 
 
-class Parcel(msgspec.Struct, tag=True):
-    rows: msgspec.Raw  # a list of Row, or None after the last; decoded only when the shard wants them
+class Delivery(msgspec.Struct, tag=True):
+    parcel: msgspec.Raw  # decoded only when the shard wants it
+
+
+class Grant(msgspec.Struct, tag=True):
+    slots: list[int]  # when each came free
 
 
 class Start(msgspec.Struct, tag=True):
@@ -118,8 +159,8 @@ class Failed(msgspec.Struct, tag=True):
     message: str
 
 
-ToWorker = Plan | Parcel | Start | Halt
-ToDriver = Ready | Taken | Update | Failed
+ToWorker = Plan | Delivery | Grant | Start | Halt
+ToDriver = Ready | Taken | Trade | Update | Failed
 
 
 def pack(message: ToWorker | ToDriver) -> bytes:

@@ -1,4 +1,4 @@
-"""A worker process: one shard, linked to the driver by a socket. It loads neither pyarrow nor numpy."""
+"""A worker process: one shard, linked to the coordinator by a socket. It loads neither pyarrow nor numpy."""
 
 import contextlib
 import signal
@@ -8,26 +8,14 @@ from collections import deque
 import msgspec
 
 from replay.errors import ReplayError
+from replay.run.shard import messages
 from replay.run.shard.loop import replay_shard
-from replay.run.shard.messages import (
-    Failed,
-    Halt,
-    Parcel,
-    Plan,
-    Ready,
-    Row,
-    Start,
-    Taken,
-    ToWorker,
-    Update,
-    pack,
-    unpack,
-)
+from replay.run.shard.messages import Parcel, Plan, Trade, Update, pack, unpack
 from replay.run.shard.pipe import Lost, Pipe, wait_for_any
 from replay.trace.outcome import Stop, StopReason
 
-_decode = msgspec.msgpack.Decoder(ToWorker).decode
-_decode_rows = msgspec.msgpack.Decoder(list[Row] | None).decode
+_decode = msgspec.msgpack.Decoder(messages.ToWorker).decode
+_decode_parcel = msgspec.msgpack.Decoder(Parcel).decode
 
 
 class _PipeLink:
@@ -36,36 +24,44 @@ class _PipeLink:
         self.stop: Stop | None = None
         self._pipe = pipe
         self._incoming = bytearray()
-        self._rows: deque[Parcel] = deque()
+        self.wake_fd: int | None = pipe.socket.fileno()
+        self._deliveries: deque[msgspec.Raw] = deque()
+        self._granted: list[int] = []
         self._taken = 0
         self._ready = False
         self._start_ns: int | None = None
 
     def exchange(self, outgoing: bytes = b"") -> None:
         if self._taken:
-            outgoing, self._taken = pack(Taken(self._taken)) + outgoing, 0
+            outgoing, self._taken = pack(messages.Taken(self._taken)) + outgoing, 0
         self._incoming += self._pipe.exchange(outgoing)
         for message in map(_decode, unpack(self._incoming)):
             match message:
                 case Plan():
                     self.plan = message
-                case Parcel():
-                    self._rows.append(message)
-                case Start():
+                case messages.Delivery():
+                    self._deliveries.append(message.parcel)
+                case messages.Grant():
+                    self._granted += message.slots
+                case messages.Start():
                     self._start_ns = message.at_ns
-                case Halt():
+                case messages.Halt():
                     self.stop = message.stop
 
-    def rows(self) -> list[Row] | None:
+    def rows(self) -> Parcel:
         self.exchange()
-        if not self._rows:
-            return []
+        if not self._deliveries:
+            return Parcel()
         self._taken += 1
-        rows: list[Row] | None = _decode_rows(self._rows.popleft().rows)
-        return rows
+        return _decode_parcel(self._deliveries.popleft())
+
+    def trade(self, trade: Trade) -> list[int]:
+        self.exchange(pack(trade) if trade.freed or trade.wanted else b"")
+        granted, self._granted = self._granted, []
+        return granted
 
     def start_ns(self) -> int | None:
-        self.exchange(b"" if self._ready else pack(Ready()))
+        self.exchange(b"" if self._ready else pack(messages.Ready()))
         self._ready = True
         return self._start_ns
 
@@ -89,7 +85,7 @@ def serve(fd: int) -> None:
         try:
             replay_shard(link.plan, link)
         except ReplayError as error:
-            link.exchange(pack(Failed(str(error))))
+            link.exchange(pack(messages.Failed(error.message)))
         while True:  # until the driver has heard all, and hangs up
             wait_for_any([pipe], 1)
             pipe.exchange()

@@ -1,6 +1,7 @@
 """A shard's bookkeeping: turns calls into journal frames, and into news for those who watch."""
 
 from collections import deque
+from collections.abc import Sequence
 from time import monotonic_ns, thread_time_ns
 
 from replay.run.shard.call import Call
@@ -13,7 +14,10 @@ class Recorder:
     def __init__(self, plan: Plan) -> None:
         self.unwritten: deque[Call] = deque()  # calls that have ended, or have been in flight for a while
         self.spun_ns = 0  # CPU time spent only on being awake for a send, which a busier shard would use for work
-        self._scrub, self._save_text = plan.route.target.scrub, plan.save_text
+        self._scrub, self._save_text = plan.scrub, plan.save_text
+        self._urls: Sequence[str | None] = (
+            [each.route.target.shown for each in plan.replicas] if len(plan.replicas) > 1 else [None]
+        )
         self._frames: list[bytes] = []
         self._news = Update()
         self._busiest = 0.0
@@ -27,7 +31,8 @@ class Recorder:
             if call.recorded:
                 continue
             record = call.record(start_ns, self._scrub, self._save_text)
-            self._frames.append(frame(Kind.RECORD, record, call.position))
+            record.url, call.noted = self._urls[call.origin], True
+            self._frames.append(frame(Kind.RECORD, record, call.row.position))
             if call.status and call.status is not Status.INTERRUPTED:
                 call.recorded = True
                 news.finished += 1
@@ -37,7 +42,10 @@ class Recorder:
         return bool(calls)
 
     def write_unsent(self, call: Call, why: str) -> None:
-        self._frames.append(frame(Kind.RECORD, Record(Status.UNSENT, why), call.position))
+        self._frames.append(frame(Kind.RECORD, Record(Status.UNSENT, why), call.row.position))
+
+    def note(self, message: str) -> None:
+        self._news.notes.append(message)
 
     def update(self) -> Update:
         """The news since the last update."""

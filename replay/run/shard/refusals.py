@@ -47,12 +47,6 @@ def advice_for(http_status: int | None, said: str) -> str:
     return cures[0] if cures else "See the server's log."
 
 
-def cure_for(error: str) -> str:
-    """For callers that hold only a request's stored error."""
-    status = re.match(r"HTTP (\d+)", error)
-    return advice_for(int(status[1]) if status else None, error)
-
-
 class Refusals:
     def __init__(self, scrub: Callable[[str], str]) -> None:
         self._scrub = scrub

@@ -1,4 +1,10 @@
-"""What is due when, given what has ended. Pure: times, counted from the start of the run, come from the caller."""
+"""What is due when, given what has ended. Pure: times, counted from the start of the run, come from the caller.
+
+    due = max(arrival, the latest end among the turns that it waits for + its think time)
+
+That covers turns, tool waits, forks and joins. A closed loop ignores arrivals: its conversation starts when it gets a
+slot, and holds that until its last turn has ended. Under a cap, a slot holds one request.
+"""
 
 from collections import deque
 from heapq import heappop, heappush
@@ -6,111 +12,180 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from replay.run.shard.messages import Row
+
 NEVER = 2**62
+_START = -1  # stands for the start of a conversation, among the positions that a turn waits for
 
 
 class Job(msgspec.Struct, eq=False, gc=False):
-    position: int
-    arrival_ns: int
-    think_ns: int = 0
-    after: int = -1  # the position of the turn before
-    last: bool = True  # no turn follows
-    scheduled_ns: int = 0
-    released_ns: int = 0
+    row: Row
+    scheduled_ns: int = 0  # when it is due
+    released_ns: int = 0  # and also has a slot
+    waits: int = 0  # for so many turns; negative once it is skipped
 
 
 J = TypeVar("J", bound=Job)
 
 
-class Schedule(Generic[J]):
-    """In an open loop a slot, if there are any, holds one request. In a closed loop it holds one conversation."""
+class _Conversation(Generic[J]):
+    __slots__ = ("ends", "failures", "followers", "left", "sent")
 
-    def __init__(self, slots: int | None, closed_loop: bool) -> None:
+    def __init__(self, turns: int) -> None:
+        self.left = turns  # that have neither ended nor been skipped
+        self.sent: set[int] = set()  # these four by position
+        self.ends: dict[int, int] = {}
+        self.failures: dict[int, str] = {}
+        self.followers: dict[int, list[J]] = {}
+
+
+class Schedule(Generic[J]):
+    """It starts with no free slot. Unless they are `shared` with other shards, it reuses those that it frees."""
+
+    def __init__(self, slots: int | None, closed_loop: bool, shared: bool = False) -> None:
         self.held = 0  # jobs added, and neither popped nor skipped
-        self.skipped: deque[tuple[J, str]] = deque()  # the rest of failed conversations, and why; the caller empties it
-        self._closed = closed_loop
-        self._capped = slots is not None and not closed_loop
-        self._free = deque([0] * (slots or 0))  # when each free slot came free
+        self.unseated: deque[J] = deque()  # the first turns of a closed loop's conversations that have no slot
+        # The caller empties these.
+        self.openers: deque[J] = deque()  # jobs that wait for no other
+        self.next_turns: deque[J] = deque()  # jobs that wait for one that has been sent
+        self.skipped: deque[tuple[J, str]] = deque()  # jobs that waited for one that failed, and why
+        self.freed: list[int] = []  # when shared slots came free
+        self.wanted: list[tuple[int, int]] = []  # the due time and position of jobs that will want a shared slot
+
+        self._closed, self._shared = closed_loop, shared
+        self._cap = 0 if closed_loop else slots or 0
+        self._running = 0
+        self._free: deque[int] = deque()  # when each free slot came free
         self._later: list[tuple[int, int, J]] = []
         self._soon: list[tuple[int, int, J]] = []  # those that `upcoming` has counted
-        self._unseated: deque[J] = deque()  # a closed loop's conversations without a slot
-        self._parked: dict[int, J] = {}  # turns, by the position that they wait for
-        self._ended: dict[int, int] = {}  # ends, and failures, of turns whose next one has not been added yet
-        self._failed: dict[int, str] = {}
-
-    @property
-    def starved(self) -> bool:
-        """A slot of a closed loop stands idle for want of a job that has not been added."""
-        return self._closed and bool(self._free or self._ended)
+        self._conversations: dict[int, _Conversation[J]] = {}
 
     def add(self, job: J) -> None:
-        """Takes jobs in order of arrival."""
+        """Takes conversations in the order in which they start, and the turns of each in theirs."""
         self.held += 1
-        if job.after in self._ended:
-            self._follow(job, self._ended.pop(job.after))
-        elif job.after in self._failed:
-            self._skip(job, self._failed.pop(job.after))
-        elif job.after >= 0:
-            self._parked[job.after] = job
-        elif self._closed:
-            self._unseated.append(job)
-            self._seat()
+        row, turn = job.row, job.row.turn
+        if turn is None:
+            self.openers.append(job)
+            return self._line_up(job) if self._closed else self._queue(job, row.arrival_ns)
+        conversation = self._conversations.get(row.conversation)
+        if is_first := conversation is None:
+            conversation = self._conversations[row.conversation] = _Conversation(turn.of)
+        assert conversation
+        job.scheduled_ns = 0 if self._closed else row.arrival_ns
+        if why := next(filter(None, map(conversation.failures.get, turn.after)), None):
+            return self._skip(conversation, [job], why)
+        for position in turn.after or [_START] * self._closed:
+            if position in conversation.ends:
+                job.scheduled_ns = max(job.scheduled_ns, conversation.ends[position] + turn.think_ns)
+            else:
+                job.waits += 1
+                conversation.followers.setdefault(position, []).append(job)
+        if not turn.after:
+            self.openers.append(job)
+        elif not conversation.sent.isdisjoint(turn.after):
+            self.next_turns.append(job)
+        if not job.waits:
+            self._queue(job, job.scheduled_ns)
+        elif is_first:
+            self._line_up(job)
+
+    def grant(self, at_ns: int) -> None:
+        """Gives it a slot that came free then."""
+        if self.unseated:
+            self._seat(self.unseated.popleft(), at_ns)
         else:
-            self._queue(job, job.arrival_ns)
+            self._free.append(at_ns)
+
+    def release(self, at_ns: int) -> None:
+        """A slot is free again."""
+        if self._shared:
+            self.freed.append(at_ns)
+        elif self._closed or self._cap:
+            self.grant(at_ns)
+
+    def earliest_ns(self) -> int:
+        """When the first job is due, whether or not it will have a slot."""
+        due_ns = self._later[0][0] if self._later else NEVER
+        return min(due_ns, self._soon[0][0]) if self._soon else due_ns
 
     def next_ns(self) -> int:
         """When `pop` will next give a job, unless something ends first."""
-        if self._capped and not self._free:
-            return NEVER
-        return min(self._soon[0][0] if self._soon else NEVER, self._later[0][0] if self._later else NEVER)
+        return NEVER if self._cap and not self._free else self.earliest_ns()
 
     def upcoming(self, by_ns: int) -> int:
-        """How many jobs would be popped by then."""
+        """How many jobs may be popped by then."""
         while self._later and self._later[0][0] <= by_ns:
-            heappush(self._soon, heappop(self._later))
-        return min(len(self._soon), len(self._free)) if self._capped else len(self._soon)
+            heappush(self._soon, entry := heappop(self._later))
+            if self._shared and self._cap:
+                self.wanted.append(entry[:2])
+        return min(len(self._soon), self._cap - self._running) if self._cap else len(self._soon)
 
     def pop(self) -> J:
         """The job that `next_ns` spoke of."""
         soon, later = self._soon, self._later
-        job = heappop(later if not soon or (later and later[0] < soon[0]) else soon)[2]
-        job.released_ns = max(job.scheduled_ns, self._free.popleft()) if self._capped else job.scheduled_ns
+        if self._shared and self._cap:  # one that overtakes takes another's slot, and so must ask for one too
+            self.upcoming(self.earliest_ns())
+        due_ns, position, job = heappop(later if not soon or (later and later[0] < soon[0]) else soon)
+        job.released_ns = max(due_ns, self._free.popleft()) if self._cap else due_ns
         self.held -= 1
+        self._running += 1
+        if job.row.turn:
+            conversation = self._conversations[job.row.conversation]
+            conversation.sent.add(position)
+            self.next_turns += conversation.followers.get(position, ())
         return job
 
     def end(self, job: J, end_ns: int, failure: str | None = None) -> None:
-        if self._capped or (self._closed and (job.last or failure)):
-            self._free.append(end_ns)
-            self._seat()
-        if job.last:
-            return
-        following = self._parked.pop(job.position, None)
-        if failure and following:
-            self._skip(following, failure)
-        elif failure:
-            self._failed[job.position] = failure
-        elif following:
-            self._follow(following, end_ns)
-        else:
-            self._ended[job.position] = end_ns
+        self._running -= 1
+        row = job.row
+        if self._cap or not row.turn:
+            self.release(end_ns)
+        if row.turn:
+            conversation = self._conversations[row.conversation]
+            if failure:
+                conversation.ends[row.position], conversation.failures[row.position] = end_ns, failure
+                self._skip(conversation, conversation.followers.pop(row.position, []), failure)
+            else:
+                self._follow(conversation, row.position, end_ns)
+            self._count_off(conversation, job)
 
     def _queue(self, job: J, due_ns: int) -> None:
         job.scheduled_ns = due_ns
-        heappush(self._later, (due_ns, job.position, job))
+        heappush(self._later, (due_ns, job.row.position, job))
 
-    def _seat(self) -> None:
-        if self._unseated and self._free:
-            self._queue(self._unseated.popleft(), self._free.popleft())
+    def _line_up(self, job: J) -> None:
+        if self._free:
+            self._seat(job, self._free.popleft())
+        else:
+            self.unseated.append(job)
 
-    def _follow(self, job: J, previous_end_ns: int) -> None:
-        self._queue(job, max(0 if self._closed else job.arrival_ns, previous_end_ns + job.think_ns))
+    def _seat(self, job: J, at_ns: int) -> None:
+        if job.row.turn:
+            self._follow(self._conversations[job.row.conversation], _START, at_ns)
+        else:
+            self._queue(job, at_ns)
 
-    def _skip(self, job: J, failure: str) -> None:
-        while True:
-            self.held -= 1
-            self.skipped.append((job, failure))
-            if job.position not in self._parked:
-                break
-            job = self._parked.pop(job.position)
-        if not job.last:
-            self._failed[job.position] = failure
+    def _follow(self, conversation: _Conversation[J], position: int, end_ns: int) -> None:
+        conversation.ends[position] = end_ns
+        for job in conversation.followers.pop(position, ()):
+            assert job.row.turn
+            job.scheduled_ns = max(job.scheduled_ns, end_ns + job.row.turn.think_ns)
+            job.waits -= 1
+            if not job.waits:
+                self._queue(job, job.scheduled_ns)
+
+    def _skip(self, conversation: _Conversation[J], jobs: list[J], why: str) -> None:
+        while jobs:
+            if (job := jobs.pop()).waits >= 0:
+                job.waits, conversation.failures[job.row.position] = -1, why
+                self.held -= 1
+                self.skipped.append((job, why))
+                jobs += conversation.followers.pop(job.row.position, ())
+                self._count_off(conversation, job)
+
+    def _count_off(self, conversation: _Conversation[J], job: J) -> None:
+        conversation.left -= 1
+        if not conversation.left:
+            del self._conversations[job.row.conversation]
+            if self._closed:
+                self.release(max(conversation.ends.values()))

@@ -13,69 +13,77 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from replay.errors import InputError, ReplayError, setting
-from replay.run.shard.pipe import Child, Lost, wait_for_any
+from replay.run.shard.pipe import Child, Lost
 from replay.run.workers.pool import WorkerPool
 from replay.version import __version__
 
 _PINGS = 20
 _PLACE_S = 120
-_RELAY_S = 0.01
+_LEAD_NS = 25_000_000
 _TOKEN = secrets.token_hex()  # one a process, since Ray keeps the first that it reads
 
 
 class _Host:
-    def __init__(self) -> None:
-        self._child = Child()
+    """One call listens while another tells, so that neither way waits for the other."""
 
-    def identity(self) -> tuple[str, str]:
+    def __init__(self) -> None:
+        with contextlib.suppress(PermissionError):  # Ray lowers its workers' priority, and a child would inherit that
+            os.setpriority(os.PRIO_PROCESS, 0, min(0, os.getpriority(os.PRIO_PROCESS, 0)))
+        self._child, self._niceness = Child(), os.getpriority(os.PRIO_PROCESS, 0)
+        self._child.socket.setblocking(True)
+
+    def identity(self) -> tuple[str, str, int]:
         import ray
 
-        return __version__, ray.util.get_node_ip_address()
+        return __version__, ray.util.get_node_ip_address(), self._niceness
 
     def clock_ns(self) -> int:
         return time.monotonic_ns()
 
-    def relay(self, outgoing: bytes) -> bytes | None:
-        """What the worker has to say within a moment, or None once it has died."""
-        received, until = b"", time.monotonic() + _RELAY_S
-        try:
-            received = self._child.exchange(outgoing)
-            while (remaining_s := until - time.monotonic()) > 0:
-                wait_for_any([self._child], remaining_s)
-                received += self._child.exchange()
-        except Lost:
-            return received or None
-        return received
+    def tell(self, data: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # `listen` finds that out
+            self._child.socket.sendall(data)
+
+    def listen(self) -> bytes:
+        """What the worker says next, or nothing once it has died."""
+        with contextlib.suppress(ConnectionError):
+            return self._child.socket.recv(1 << 20)
+        return b""
 
 
 class _RemoteWorker:
     def __init__(self, ray: Any, actor: Any, address: str) -> None:
         self.name = f"on {address}"
-        self._call: Any = None  # the relay call under way
         self._ray, self._actor = ray, actor
         self._losses = (ray.exceptions.RayError, OSError)  # the second, when Ray dies on the driver's own node
         self._unsent = bytearray()
         self.clock_offset_ns, self._uncertainty_ns = self._compare_clocks()
+        self._listening: Future[bytes] = actor.listen.remote().future()
+        self._telling: Future[None] | None = None  # one at a time, which keeps the bytes in order
+
+    def awaited(self) -> list[Future[Any]]:
+        return [self._listening, self._telling] if self._unsent and self._telling else [self._listening]
 
     def exchange(self, outgoing: bytes) -> bytes:
         self._unsent += outgoing
-        received: bytes | None = b""
-        if self._call:
-            try:
-                if not self._ray.wait([self._call], timeout=0)[0]:
-                    return b""
-                received = self._ray.get(self._call)
-            except self._losses:
-                raise Lost("its actor or node died") from None
-        if received is None:
-            raise Lost
-        self._call = self._actor.relay.remote(bytes(self._unsent))
-        self._unsent.clear()
+        try:
+            if self._unsent and (self._telling is None or self._telling.done()):
+                self._telling = self._actor.tell.remote(bytes(self._unsent)).future()
+                self._unsent.clear()
+            if not self._listening.done():
+                return b""
+            if not (received := self._listening.result()):
+                raise Lost
+            self._listening = self._actor.listen.remote().future()
+        except self._losses:
+            raise Lost("its actor or node died") from None
         return received
 
     def clock_uncertainty_ns(self) -> int:
@@ -127,6 +135,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # which would move with HOME
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # or a head node reports that reporting is off
+        "RAY_worker_niceness": "0",
         "RAY_AUTH_TOKEN": _TOKEN,  # or it announces one of its own
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what selects loopback
     }
@@ -160,7 +169,7 @@ def _join(ray: Any, address: str) -> None:
 
 
 @contextlib.contextmanager
-def ray_pool(count: int, cores: int) -> Iterator[WorkerPool]:
+def ray_pool(count: int, cores: int, notify: Callable[[str], None]) -> Iterator[WorkerPool]:
     import ray
 
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -169,7 +178,7 @@ def ray_pool(count: int, cores: int) -> Iterator[WorkerPool]:
     # Every node's first CPU, then every node's second, and so on; and round again if there are more workers.
     places = sorted((cpu, i) for i, node in enumerate(nodes) for cpu in range(max(1, int(node["Resources"]["CPU"]))))
     pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-    host = ray.remote(num_cpus=0, max_restarts=0, max_task_retries=0)(_Host)
+    host = ray.remote(num_cpus=0, max_concurrency=3, max_restarts=0, max_task_retries=0)(_Host)
     actors = []
     try:
         try:
@@ -177,20 +186,23 @@ def ray_pool(count: int, cores: int) -> Iterator[WorkerPool]:
                 node = nodes[places[shard % len(places)][1]]
                 actors.append(host.options(scheduling_strategy=pinned(node["NodeID"], soft=False)).remote())
             identities = ray.get([actor.identity.remote() for actor in actors], timeout=_PLACE_S)
-            workers = [_RemoteWorker(ray, actor, at) for actor, (_, at) in zip(actors, identities, strict=True)]
+            workers = [_RemoteWorker(ray, actor, at) for actor, (_, at, _) in zip(actors, identities, strict=True)]
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
             raise ReplayError(f"Ray could not start the workers: {cause}. Install replay on every node.") from None
-        for version, address in identities:
+        for version, address, niceness in identities:
             if version != __version__:
                 raise ReplayError(f"{address} has replay {version}, not {__version__}. Install the same everywhere.")
+            if niceness > max(0, os.getpriority(os.PRIO_PROCESS, 0)):
+                notify(
+                    f"Ray runs its workers on {address} at nice {niceness}, so any other work there makes them late. "
+                    "Set RAY_worker_niceness=0 for `ray start` and for this command."
+                )
 
-        def wait() -> None:
-            time.sleep(_RELAY_S / 5)
+        def wait(wait_s: float) -> None:
+            futures.wait([each for worker in workers for each in worker.awaited()], wait_s, futures.FIRST_COMPLETED)
 
-        yield WorkerPool(
-            workers, wait, cores, 250_000_000, lambda: max(each.clock_uncertainty_ns() for each in workers)
-        )
+        yield WorkerPool(workers, wait, cores, _LEAD_NS, lambda: max(each.clock_uncertainty_ns() for each in workers))
     finally:
         for actor in actors:
             ray.kill(actor)

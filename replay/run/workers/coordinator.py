@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 from replay.errors import InputError
 from replay.run.plan import Feed
-from replay.run.shard import Row, Update
+from replay.run.shard import Parcel, Trade, Update
 from replay.trace.journal import Journal, Kind, decode_record, frame, frames, journal_path
 from replay.trace.outcome import Record, Status, Stop, StopReason
 
 
 @dataclass
 class Progress:
-    total: int
+    total: int | None  # None if the run loops
+    duration_s: float | None = None  # after which nothing more is sent
+    span_s: float | None = None  # by when the last request of an open loop arrives
     elapsed_s: float = 0.0
     finished: int = 0
     failed: int = 0
@@ -42,24 +44,24 @@ class Watcher:
 
 
 class Coordinator:
-    def __init__(self, feed: Feed, shards: int, total: int, watcher: Watcher, journal: Journal | None) -> None:
+    def __init__(self, feed: Feed, shards: int, progress: Progress, watcher: Watcher, journal: Journal) -> None:
         self.stop: Stop | None = None  # all shards must end now
         self.out_of_time: Stop | None = None  # each shard comes to this by itself, and lets its requests finish
         self.latest = [Update() for _ in range(shards)]
         self.start_ns: int | None = None
-        self.progress = Progress(total)
+        self.progress = progress
         self._feed, self._watcher, self._journal = feed, watcher, journal
         self._finished_tokens = 0
 
     def halt(self, stop: Stop | None) -> None:
         self.stop = self.stop or stop
 
-    def rows_for(self, shard: int) -> list[Row] | None:
+    def rows_for(self, shard: int) -> Parcel:
         try:
             return self._feed.rows_for(shard)
         except InputError as error:
-            self.halt(Stop(StopReason.BAD_TRACE, str(error)))
-            return None
+            self.halt(Stop(StopReason.BAD_TRACE, error.message))
+            return Parcel(last=True)
 
     def start(self, lead_ns: int) -> int:
         """Sets the start a little ahead, and gives it on this machine's monotonic clock."""
@@ -69,17 +71,18 @@ class Coordinator:
 
     def keep(self, data: bytes) -> Stop | None:
         """A journal that cannot be written is a reason to stop, not an exception in the middle of a send."""
-        if self._journal:
-            try:
-                self._journal.append(data)
-            except OSError as error:
-                path = journal_path(self._journal.result)
-                return Stop(StopReason.JOURNAL_FAILED, f"{path} could not be written ({error.strerror})")
+        try:
+            self._journal.append(data)
+        except OSError as error:
+            path = journal_path(self._journal.result)
+            return Stop(StopReason.JOURNAL_FAILED, f"{path} could not be written ({error.strerror})")
         return None
 
     def take(self, shard: int, update: Update) -> None:
         self.latest[shard] = update
         self.halt(self.keep(update.frames))
+        for note in update.notes:
+            self._watcher.notify(note)
         if update.stop and update.stop.reason is StopReason.DURATION:
             self.out_of_time = update.stop
         elif update.stop and not update.in_flight:
@@ -98,16 +101,21 @@ class Coordinator:
 
 
 class DirectLink:
-    """The link of a shard in the driver's own process."""
+    """The link of the only shard, in the driver's own process."""
+
+    wake_fd: int | None = None
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
-    def rows(self) -> list[Row] | None:
+    def rows(self) -> Parcel:
         return self._coordinator.rows_for(0)
 
     def start_ns(self) -> int:
-        return self._coordinator.start(lead_ns=3_000_000)
+        return self._coordinator.start(lead_ns=2_000_000)
+
+    def trade(self, trade: Trade) -> list[int]:
+        return trade.freed
 
     def report(self, update: Update) -> Stop | None:
         self._coordinator.take(0, update)

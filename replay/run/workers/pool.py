@@ -4,23 +4,26 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
 
-from replay.run.shard import replay_shard
-from replay.run.shard.messages import Failed, Halt, Parcel, Plan, Ready, Start, Taken, ToDriver, Update, pack, unpack
+from replay.run.shard import messages, replay_shard
+from replay.run.shard.messages import Plan, pack, unpack
 from replay.run.shard.pipe import Child, Lost, wait_for_any
 from replay.run.workers.coordinator import Coordinator, DirectLink
+from replay.run.workers.slots import Slots
 from replay.trace.outcome import Stop, StopReason
 
-_WINDOW = 32  # batches of rows on their way to a worker, or waiting in it
+_LONGEST_WAIT_S = 0.02
+_WINDOW = 32  # parcels on their way to a worker, or waiting in it
 _PATIENCE_S = 3  # for a worker to end once it is told to
 _SILENCE_S = 30  # a worker reports many times a second
 
-_decode = msgspec.msgpack.Decoder(ToDriver).decode
+_decode = msgspec.msgpack.Decoder(messages.ToDriver).decode
 
 
 class Worker(Protocol):
@@ -34,9 +37,9 @@ class Worker(Protocol):
 @dataclass
 class WorkerPool:
     workers: Sequence[Worker]  # none, if the one shard runs in this process
-    wait: Callable[[], None]  # briefly, or until a worker has news
+    wait: Callable[[float], None]  # so many seconds, or until a worker has news
     cores: int
-    start_lead_ns: int = 20_000_000  # time enough for all to hear of the start
+    lead_ns: int = 3_000_000  # time enough for a worker to hear of a slot
     clock_uncertainty_ns: Callable[[], int] = lambda: 0
 
 
@@ -45,7 +48,9 @@ def local_pool(count: int, cores: int) -> Iterator[WorkerPool]:
     here = count == 1 and _interpreter_is_free()
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(contextlib.closing(Child())) for _ in range(0 if here else count)]
-        yield WorkerPool(children, lambda: wait_for_any([child for child in children if not child.lost], 0.02), cores)
+        yield WorkerPool(
+            children, lambda wait_s: wait_for_any([each for each in children if not each.lost], wait_s), cores
+        )
 
 
 def _interpreter_is_free() -> bool:
@@ -72,61 +77,86 @@ class _Member:
 
 def drive(pool: WorkerPool, plans: list[Plan], coordinator: Coordinator) -> None:
     """Returns when each shard has ended or is lost. None is retried, which could send a request twice."""
-    if not pool.workers:
-        return replay_shard(plans[0], DirectLink(coordinator))
-    members = [_Member(i, pool.workers[i], bytearray(pack(plan))) for i, plan in enumerate(plans)]
-    stopped_at = None
-    while active := [member for member in members if not member.done]:
-        if coordinator.stop and stopped_at is None:
-            stopped_at = time.monotonic()
+    if pool.workers:
+        _Drive(pool, plans, coordinator).run()
+    else:
+        replay_shard(plans[0], DirectLink(coordinator))
+
+
+class _Drive:
+    def __init__(self, pool: WorkerPool, plans: list[Plan], coordinator: Coordinator) -> None:
+        self._pool, self._coordinator = pool, coordinator
+        self._members = [_Member(i, pool.workers[i], bytearray(pack(plan))) for i, plan in enumerate(plans)]
+        self._slots = Slots(plans[0].free_slots if plans[0].shared else 0, len(plans), plans[0].closed_loop)
+
+    def run(self) -> None:
+        coordinator, stopped_at = self._coordinator, None
+        while active := [member for member in self._members if not member.done]:
+            if coordinator.stop and stopped_at is None:
+                stopped_at = time.monotonic()
+                for member in active:
+                    member.outgoing += pack(messages.Halt(coordinator.stop))
+            elif stopped_at and time.monotonic() > stopped_at + _PATIENCE_S:
+                return
+            elif not coordinator.stop and coordinator.start_ns is None and all(member.ready for member in active):
+                start_ns = coordinator.start(2 * self._pool.lead_ns)
+                for member in active:
+                    member.outgoing += pack(messages.Start(start_ns + member.worker.clock_offset_ns))
             for member in active:
-                member.outgoing += pack(Halt(coordinator.stop))
-        elif stopped_at and time.monotonic() > stopped_at + _PATIENCE_S:
-            return
-        elif not coordinator.stop and coordinator.start_ns is None and all(member.ready for member in members):
-            start_ns = coordinator.start(pool.start_lead_ns)
-            for member in members:
-                member.outgoing += pack(Start(start_ns + member.worker.clock_offset_ns))
-        for member in active:
-            try:
-                _tend(member, coordinator)
-            except Lost as error:
-                member.done = True
-                cause = f"worker {member.shard + 1} of {len(plans)} ({member.worker.name}) was lost"
-                coordinator.halt(Stop(StopReason.WORKER_LOST, f"{cause}: {error}" if error.args else cause))
-        pool.wait()
+                self._exchange(member)
+            wait_s = self._grant_slots()
+            fed = [member for member in active if self._feed(member)]  # a parcel each, since slots wait meanwhile
+            if not fed:
+                self._pool.wait(wait_s)
 
+    def _grant_slots(self) -> float:
+        """Returns how many seconds may pass before the next grant."""
+        start_ns, grants = self._coordinator.start_ns, defaultdict(list)
+        by_ns = -1 if start_ns is None else time.monotonic_ns() - start_ns + self._pool.lead_ns
+        for shard, at_ns in self._slots.grants(by_ns):
+            grants[shard].append(at_ns)
+        for shard, slots in grants.items():
+            self._members[shard].outgoing += pack(messages.Grant(slots))
+            self._exchange(self._members[shard])
+        due_ns = self._slots.next_ns()
+        return _LONGEST_WAIT_S if due_ns is None else min(max(due_ns - by_ns, 0) / 1e9, _LONGEST_WAIT_S)
 
-def _tend(member: _Member, coordinator: Coordinator) -> None:
-    _exchange(member, coordinator)
-    while (
-        member.room
-        and not member.fed_all
-        and not coordinator.stop
-        and (rows := coordinator.rows_for(member.shard)) != []
-    ):
-        member.outgoing += pack(Parcel(msgspec.Raw(msgspec.msgpack.encode(rows))))
-        member.room, member.fed_all = member.room - 1, rows is None
-    if member.outgoing and not member.done:
-        _exchange(member, coordinator)
+    def _feed(self, member: _Member) -> bool:
+        if not member.room or member.fed_all or member.done or self._coordinator.stop:
+            return False
+        parcel = self._coordinator.rows_for(member.shard)
+        if not (parcel.rows or parcel.last):
+            return False
+        member.outgoing += pack(messages.Delivery(msgspec.Raw(msgspec.msgpack.encode(parcel))))
+        member.room, member.fed_all = member.room - 1, parcel.last
+        return True
 
+    def _exchange(self, member: _Member) -> None:
+        try:
+            if not member.done:
+                self._take(member, member.worker.exchange(bytes(member.outgoing)))
+        except Lost as error:
+            member.done = True
+            cause = f"worker {member.shard + 1} of {len(self._members)} ({member.worker.name}) was lost"
+            self._coordinator.halt(Stop(StopReason.WORKER_LOST, f"{cause}: {error}" if error.args else cause))
+        member.outgoing.clear()
 
-def _exchange(member: _Member, coordinator: Coordinator) -> None:
-    received = member.worker.exchange(bytes(member.outgoing))
-    member.outgoing.clear()
-    if received:
-        member.heard = time.monotonic()
-    elif time.monotonic() > member.heard + _SILENCE_S:
-        raise Lost(f"it was silent for {_SILENCE_S} s")
-    member.incoming += received
-    for message in map(_decode, unpack(member.incoming)):
-        match message:
-            case Ready():
-                member.ready = True
-            case Taken():
-                member.room += message.count
-            case Update():
-                coordinator.take(member.shard, message)
-                member.done = message.done
-            case Failed():
-                raise Lost(message.message)
+    def _take(self, member: _Member, received: bytes) -> None:
+        if received:
+            member.heard = time.monotonic()
+        elif time.monotonic() > member.heard + _SILENCE_S:
+            raise Lost(f"it was silent for {_SILENCE_S} s")
+        member.incoming += received
+        for message in map(_decode, unpack(member.incoming)):
+            match message:
+                case messages.Trade():
+                    self._slots.take(member.shard, message)
+                case messages.Taken():
+                    member.room += message.count
+                case messages.Update():
+                    self._coordinator.take(member.shard, message)
+                    member.done = message.done
+                case messages.Ready():
+                    member.ready = True
+                case messages.Failed():
+                    raise Lost(message.message)

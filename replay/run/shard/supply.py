@@ -1,0 +1,68 @@
+"""Keeps a shard's schedule supplied with calls, and those with bytes, just far enough ahead."""
+
+from collections import deque
+from collections.abc import Callable
+
+from replay.run.shard.call import Call
+from replay.run.shard.encoder import Encoder
+from replay.run.shard.messages import Parcel, Plan
+from replay.run.shard.schedule import Schedule
+
+_AHEAD_ROWS = 256  # beyond the slots, are always read ahead of the last that was sent,
+_AHEAD_NS = 1_000_000_000  # and so are those due within this time,
+_MOST_ROWS, _MOST_BYTES = 20_000, 48 << 20  # as far as these allow
+_STEP_CALLS, _STEP_BYTES = 16, 128 << 10  # are built between two sends
+
+
+class Supply:
+    def __init__(self, plan: Plan, schedule: Schedule[Call], fetch: Callable[[], Parcel]) -> None:
+        self.encoder = Encoder(plan)
+        self.fed_all = False
+        self.reached = 0  # how many rows were read up to the furthest that has been sent
+        self._plan, self._schedule, self._fetch = plan, schedule, fetch
+        self._rows = self._bytes = self._to_ns = 0  # how far it has read
+        self._ahead: deque[tuple[int, int]] = deque()  # the rows and bytes before each parcel that is not yet reached
+
+    def wants_rows(self, elapsed_ns: int) -> bool:
+        schedule, slots = self._schedule, self._plan.slots
+        if self.fed_all:
+            return False
+        # Turns that wait for earlier ones can fill any allowance, and must not keep out conversations that could start.
+        unread_rows_are_near = not self._plan.closed_loop and self._to_ns <= elapsed_ns + _AHEAD_NS
+        if self._plan.closed_loop and not schedule.unseated:
+            return True
+        if unread_rows_are_near and schedule.earliest_ns() > self._to_ns:
+            return True
+        while self._ahead and self._ahead[0][0] < self.reached:
+            self._ahead.popleft()
+        rows, size = self._ahead[0] if self._ahead else (self._rows, self._bytes)
+        allowed = _MOST_ROWS if unread_rows_are_near and not slots else (slots or 0) + _AHEAD_ROWS
+        return self._rows - rows < allowed and self._bytes - size < _MOST_BYTES
+
+    def read(self) -> bool:
+        """False if no row was to be had."""
+        parcel = self._fetch()
+        self.fed_all = parcel.last
+        if parcel.rows:
+            self._ahead.append((self._rows, self._bytes))
+            self._bytes, self._to_ns = self._bytes + parcel.size, parcel.to_ns
+            call_for, add = self.encoder.call_for, self._schedule.add
+            for rank, row in enumerate(parcel.rows, self._rows + 1):
+                add(call_for(row, rank))
+            self._rows += len(parcel.rows)
+        return bool(parcel.rows)
+
+    def build_some(self) -> bool:
+        """True while more are wanted. A next turn may be due the moment that a reply ends, so those come first."""
+        encoder, next_turns, openers = self.encoder, self._schedule.next_turns, self._schedule.openers
+        until_bytes = encoder.held_bytes + _STEP_BYTES
+        for _ in range(_STEP_CALLS):
+            has_room = encoder.held_bytes < _MOST_BYTES or encoder.held < (self._plan.slots or 0)
+            if not (calls := next_turns or (has_room and openers)):
+                return False
+            call = calls.popleft()
+            if not (call.request or call.began_ns or call.waits < 0):
+                encoder.build(call)
+                if encoder.held_bytes > until_bytes:
+                    break
+        return True
