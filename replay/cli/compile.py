@@ -8,9 +8,10 @@ import typer
 
 from replay.cli import inspect
 from replay.cli.console import print_json, say
-from replay.cli.flags import MAIN, Force, Json, option
+from replay.cli.flags import MAIN, OUTPUT, Force, Json, option
 from replay.errors import InputError, as_flag, spell
 from replay.printable import printable
+from replay.wire import APIS
 
 app = typer.Typer()
 app.add_typer(inspect.app)
@@ -18,7 +19,7 @@ app.add_typer(inspect.app)
 _READING, _SHAPE, _FILTERS, _ARRIVALS = "Reading the source", "Shape", "Filters", "Arrivals"
 _DIST = "DIST is 512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N."
 _COMMAND_KEYS = {"output", "force", "as_json", "recipe"}
-_TOP_KEYS = {"tokenizer", "seed", "n", "rate", "arrival"}
+_TOP_KEYS = {"tokenizer", "seed", "n", "rate", "arrival", "compact", "trust_remote_code"}
 
 
 Output = Annotated[Path, option(MAIN, "TRACE", "The trace to write.", "--output", "-o")]
@@ -38,6 +39,14 @@ PrefixTokens = Annotated[str | None, option(_SHAPE, "DIST", "Add a shared prefix
 Prefixes = Annotated[int | None, option(_SHAPE, "N", "How many prefixes. Default 1.")]
 PrefixPick = Annotated[str | None, option(_SHAPE, "HOW", "even (default), zipf or zipf:EXPONENT.")]
 Text = Annotated[Path | None, option(_SHAPE, "FILE", "Cut generated text from this prose.")]
+Compact = Annotated[
+    bool | None,
+    option(OUTPUT, "", "Store only what a prompt adds (default for agents).", "--compact/--whole-prompts"),
+]
+TrustRemoteCode = Annotated[bool, option(MAIN, "", "Let the tokenizer run its own code.", "--trust-remote-code")]
+Endpoint = Annotated[str | None, option(_SHAPE, "API", f"For every row: {', '.join(APIS)}.")]
+Batch = Annotated[int | None, option(_SHAPE, "N", "Texts in each embeddings request, or documents in each rerank.")]
+FitContext = Annotated[int | None, option(_SHAPE, "N", "Scale generated lengths down until all requests fit N tokens.")]
 MaxTotal = Annotated[int | None, option(_FILTERS, "N", "Skip requests with more, prompt and reply together.")]
 
 
@@ -50,13 +59,18 @@ def synth(
     output: Output,
     n: Count,
     input_tokens: Annotated[str, option(MAIN, "DIST", "Tokens in each user message, after any prefix.")],
-    output_tokens: Annotated[str, option(MAIN, "DIST", "Tokens in each reply.")],
+    output_tokens: Annotated[str | None, option(MAIN, "DIST", "Tokens in each reply.")] = None,
+    with_template: Annotated[
+        bool, option(MAIN, "", "Count the chat template in --input-tokens, as the server does.", "--with-template")
+    ] = False,
     tokenizer: Tokenizer = None,
     seed: Seed = None,
     model: Model = None,
     tag: Tag = None,
     force: Force = False,
     as_json: Json = False,
+    compact: Compact = None,
+    trust_remote_code: TrustRemoteCode = False,
     rate: Rate = None,
     arrival: Arrival = None,
     turns: Annotated[str | None, option(_SHAPE, "DIST", "Turns a conversation. Default 1.")] = None,
@@ -65,6 +79,11 @@ def synth(
     prefixes: Prefixes = None,
     prefix_pick: PrefixPick = None,
     text: Text = None,
+    endpoint: Endpoint = None,
+    batch: Batch = None,
+    images: Annotated[int | None, option(_SHAPE, "N", "Images in each user message.")] = None,
+    image_size: Annotated[str | None, option(_SHAPE, "WxH", "Their size in pixels.")] = None,
+    image_pool: Annotated[int | None, option(_SHAPE, "N", "Reuse N images. Default: each is new.")] = None,
     max_total_tokens: MaxTotal = None,
 ) -> None:
     """Make a trace of generated prompts with exact lengths."""
@@ -86,15 +105,33 @@ def convert(
     tag: Tag = None,
     force: Force = False,
     as_json: Json = False,
+    compact: Compact = None,
+    trust_remote_code: TrustRemoteCode = False,
     rate: Rate = None,
     arrival: Arrival = None,
-    turns: Annotated[str | None, option(_SHAPE, "first|all", "A chat's first exchange (default), or all.")] = None,
+    turns: Annotated[
+        str | None,
+        option(_SHAPE, "first|all|calls", "A chat's first exchange (default), each user turn, or each model call."),
+    ] = None,
     think_time: ThinkTime = None,
+    max_pause: Annotated[str | None, option(_SHAPE, "S", "Cap each think time: 10 or 1min.")] = None,
+    fit_context: FitContext = None,
+    anonymize: Annotated[
+        bool, option(_SHAPE, "", "Generate all text; keep lengths, times and sharing.", "--anonymize")
+    ] = False,
+    spread: Annotated[
+        bool, option(_ARRIVALS, "", "Spread the rows of one coarse clock tick over it.", "--spread")
+    ] = False,
+    default_output_tokens: Annotated[
+        str | None, option(_SHAPE, "DIST", "Reply lengths for rows that record none.")
+    ] = None,
     output_tokens: Annotated[str | None, option(_SHAPE, "DIST", "Reply lengths, in place of the source's.")] = None,
     prefix_tokens: PrefixTokens = None,
     prefixes: Prefixes = None,
     prefix_pick: PrefixPick = None,
     text: Text = None,
+    endpoint: Endpoint = None,
+    batch: Batch = None,
     window: Annotated[str | None, option(_FILTERS, "START,END", "Keep these times: 600,900 or 2h,3h.")] = None,
     min_input_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip shorter prompts.")] = None,
     max_input_tokens: Annotated[int | None, option(_FILTERS, "N", "Skip longer prompts.")] = None,
@@ -137,6 +174,8 @@ def compile_recipe(
     seed: Seed = None,
     force: Force = False,
     as_json: Json = False,
+    compact: Compact = None,
+    trust_remote_code: TrustRemoteCode = False,
     rate: Rate = None,
     arrival: Arrival = None,
 ) -> None:
@@ -144,7 +183,7 @@ def compile_recipe(
 
     Flags replace the recipe's values.
     """
-    overrides = _given(context.params)
+    overrides = _given(context.params | {"trust_remote_code": trust_remote_code or None})
     if rate is not None:
         overrides["stages"] = []
     _compile(recipe, output, force, as_json, overrides)
@@ -171,9 +210,10 @@ def _compile(
     with showing_steps() as progress:
         done = compile_trace(recipe, output, force=force, overrides=overrides, progress=progress)
     for note in done.notes:
-        say(f"note: {note}")
+        say(f"{'warning' if note in done.warnings else 'note'}: {note}")
     if as_json:
-        print_json(vars(done) | {"path": str(output), "notes": [spell(note, as_flag) for note in done.notes]})
+        said = {key: [spell(note, as_flag) for note in getattr(done, key)] for key in ("notes", "warnings")}
+        print_json(vars(done) | said | {"path": str(output)})
         return
     grouped = f" in {done.conversations:,} conversations" if done.conversations < done.requests else ""
     timing = f"over {done.span_s:,.3f} s" if done.span_s else "all due at once"

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import numpy.typing as npt
 
+from replay.compile.conversation import Tally
 from replay.compile.draws import Stream, gap_variation, gaps
-from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage
+from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage, Traffic
 from replay.errors import InputError, setting
 
 LATEST_NS = 10 * 365 * 86_400 * 10**9
+_COARSE_NS = 10**8
 
 
 def arrivals_ns(recipe: Recipe, count: int | None) -> npt.NDArray[np.int64]:
@@ -29,6 +31,28 @@ def arrivals_ns(recipe: Recipe, count: int | None) -> npt.NDArray[np.int64]:
     if times[-1] > LATEST_NS / 1e9:
         raise InputError(f"At this rate the trace would last over ten years. Raise {setting('rate')}.")
     return np.rint(times * 1e9).astype(np.int64)
+
+
+def spread(times: npt.NDArray[np.int64], traffic: Traffic, stream: Stream, tally: Tally) -> npt.NDArray[np.int64]:
+    """Sorted times from a log. If asked, those that a coarse clock made equal get random places in their tick."""
+    ticks, firsts, counts = np.unique(times, return_index=True, return_counts=True)
+    if not 1 < len(ticks) < len(times):
+        tally.remarks[f"No clock tick has several rows, so {setting('spread', True)} changed nothing."] = traffic.spread
+        return times
+    gaps_ns = np.diff(ticks)
+    tick_ns = int(np.sort(gaps_ns)[len(gaps_ns) // 10])  # not the least: such clocks wobble
+    ties = len(times) - len(ticks)
+    clock = f"Its clock ticks every {tick_ns / 1e9:.3g} s, with up to {counts.max():,} rows a tick"
+    if not traffic.spread:
+        is_coarse = tick_ns >= _COARSE_NS and ties * 20 >= len(times)
+        advice = f"{clock}, which will arrive as bursts. {setting('spread', True)} spreads them over their tick."
+        tally.remarks[advice] = is_coarse
+        return times
+    tally.remarks[f"{clock}. They are spread over their tick."] = 1
+    shares = np.fromiter(stream.uniforms(), np.float64, len(times))
+    shares[firsts] = 0
+    widths = np.repeat(np.minimum(np.append(gaps_ns, tick_ns), tick_ns), counts)
+    return np.sort(times + (shares * widths).astype(np.int64))
 
 
 def _expected(stage: Stage) -> float:

@@ -1,17 +1,31 @@
 """What every source gives and the writer takes: conversations whose generated text is still only described."""
 
+import enum
+import itertools
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from replay.errors import setting
+from replay.wire import APIS
 
 OnStep = Callable[[str, int, int | None], None]  # a step's name, how much of it is done, and the total if known
 
+NO_PART = -1  # what the first message of a prompt follows
+WITHOUT_OUTPUT = {api.name for api in APIS.values() if not api.generates}
 NO_LENGTHS = f"With no replies to measure, pass {setting('output_tokens', 'DIST')} to supply their lengths."
 FILTERED = "Loosen the filters named."
+
+
+class Feature(enum.Enum):
+    """What a conversation needs of a trace beyond its plain columns."""
+
+    GRAPH = enum.auto()
+    TOOLS = enum.auto()
+    COMPACT = enum.auto()
 
 
 class Passage(msgspec.Struct, gc=False, array_like=True):
@@ -20,7 +34,11 @@ class Passage(msgspec.Struct, gc=False, array_like=True):
     space: str
     tokens: int
     numbers: list[int] = []  # none until it is numbered as its conversation's own
-    block_tokens: int | None = None  # None: a single block
+    block_tokens: int | float | None = None  # None: a single block. A fraction: blocks differ in length by one
+
+    def block_sizes(self) -> list[int]:
+        starts = [math.ceil(index * (self.block_tokens or 0)) for index in range(len(self.numbers))]
+        return [end - start for start, end in itertools.pairwise(min(at, self.tokens) for at in [*starts, self.tokens])]
 
 
 class Part(msgspec.Struct, gc=False, array_like=True):
@@ -30,7 +48,9 @@ class Part(msgspec.Struct, gc=False, array_like=True):
     content: str | None = None
     extra: str | None = None
     passages: list[Passage] = []
+    follows: int | None = None  # the earlier part that comes before it in a prompt; None: the one before in the list
     ids: bytes = b""  # the tokens of `content`, four bytes each, once measured
+    tool_tokens: int = 0  # of the calls in `extra`, once measured
 
     @property
     def tokens(self) -> int:
@@ -38,35 +58,74 @@ class Part(msgspec.Struct, gc=False, array_like=True):
 
 
 class Turn(msgspec.Struct, gc=False, array_like=True):
-    """A request, whose prompt is `parts[start:stop]` of its conversation. 0 tokens means not measured yet."""
+    """A request, whose prompt is `parts[stop - 1]` and all that this follows. 0 tokens means not measured yet."""
 
     stop: int
-    start: int = 0
     reply: str | None = None  # the recorded one, whose length is the length to ask for
     input_tokens: int = 0
+    tool_tokens: int = 0
     output_tokens: int = 0
     offset_ns: int = 0  # from the conversation's first turn, where turns have recorded times
     think_ns: int = 0
+    after: list[int] | None = None  # the earlier turns that must have ended; None: the one before
+    agent: str | None = None
     model: str | None = None
     tag: str | None = None
     endpoint: str | None = None
     extra: str | None = None
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self.input_tokens + self.tool_tokens
+
+    @property
+    def generates(self) -> bool:
+        return self.endpoint not in WITHOUT_OUTPUT
+
 
 class Conversation(msgspec.Struct, gc=False, array_like=True):
+    """Its parts are a tree, so that a message which many prompts hold is there once."""
+
     parts: list[Part]
     turns: list[Turn]
     time_ns: int | None = None
     session_id: int | None = None  # in the trace that it came from
     name: str | None = None  # a row of a log continues the latest one whose `name` is its `parent`
     parent: str | None = None
+    compact: bool = False  # whether its format is written as a compact trace, unless the recipe says
 
-    def insert(self, index: int, part: Part) -> None:
-        """Adds a message to each prompt that goes on past `index`."""
-        self.parts.insert(index, part)
+    def before(self, index: int) -> int:
+        follows = self.parts[index].follows
+        return index - 1 if follows is None else follows
+
+    def features(self) -> set[Feature]:
+        features = {Feature.COMPACT} if self.compact else set()
         for turn in self.turns:
-            turn.start += turn.start > index
-            turn.stop += turn.stop > index
+            if turn.after is not None or turn.agent:
+                features.add(Feature.GRAPH)
+            if turn.tool_tokens:
+                features.add(Feature.TOOLS)
+        return features
+
+    def totals(self, measure: Callable[[Part], int]) -> list[int]:
+        """For each turn, the sum over the messages of its prompt."""
+        sums = [0]
+        for index, part in enumerate(self.parts):
+            sums.append(sums[self.before(index) + 1] + measure(part))
+        return [sums[turn.stop] for turn in self.turns]
+
+    def insert(self, new: Mapping[int, Part]) -> None:
+        """Puts each new message before the part of that index, in every prompt which holds that part."""
+        parts: list[Part] = []
+        moved = {NO_PART: NO_PART}
+        for index, part in enumerate(self.parts):
+            follows = moved[self.before(index)]
+            for each in (new[index], part) if index in new else (part,):
+                parts.append(msgspec.structs.replace(each, follows=follows))
+                follows = moved[index] = len(parts) - 1
+        self.parts = parts
+        for turn in self.turns:
+            turn.stop = moved[turn.stop - 1] + 1
 
 
 @dataclass
@@ -83,6 +142,7 @@ class Tally:
 
     skipped: Counter[str] = field(default_factory=Counter)  # by reason, such as "without a reply"
     remarks: Counter[str] = field(default_factory=Counter)  # sentences, in which `{}` stands for the count
+    warnings: Counter[str] = field(default_factory=Counter)  # remarks that may well make the trace a wrong one
     cures: list[str] = field(default_factory=list)
 
     def skip(self, skip: Skip, count: int = 1) -> None:
@@ -94,5 +154,6 @@ class Tally:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())
         return f"{self.skipped.total():,} skipped: {reasons}" if reasons else ""
 
-    def notes(self) -> list[str]:
-        return [text.replace("{}", f"{count:,}", 1) for text, count in (+self.remarks).items()]
+
+def sentences(counted: Counter[str]) -> list[str]:
+    return [text.replace("{}", f"{count:,}", 1) for text, count in (+counted).items()]

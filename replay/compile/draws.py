@@ -17,6 +17,7 @@ import xxhash
 from replay import units
 
 MOST_TOKENS = 10_000_000  # in one prompt or reply
+_MOST_COUNT = 1000  # of tool steps or sub-agents for one user message
 _MOST_THINK_S = 86_400
 _NORMAL = NormalDist()
 
@@ -44,6 +45,16 @@ class Stream:
 
     def shuffled(self, count: int) -> npt.NDArray[np.intp]:
         return np.argsort(np.random.PCG64(self.key).random_raw(count), kind="stable")
+
+
+def scrambled(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """Multiplications and shifts with the constants of SplitMix64."""
+    values = values * 0x9E3779B97F4A7C15
+    values ^= values >> 30
+    values *= 0xBF58476D1CE4E5B9
+    values ^= values >> 27
+    values *= 0x94D049BB133111EB
+    return values
 
 
 def _number(text: str) -> float:
@@ -87,6 +98,10 @@ class Distribution:
 
 def lengths(spec: str | int) -> Distribution:
     return _distribution(str(spec), _number, 1, MOST_TOKENS)
+
+
+def counts(spec: str | int) -> Distribution:
+    return _distribution(str(spec), _number, 0, _MOST_COUNT)
 
 
 def pauses_ms(spec: str | float) -> Distribution:

@@ -14,7 +14,9 @@ from msgspec import Meta
 
 from replay import units
 from replay.compile import draws
+from replay.compile.conversation import WITHOUT_OUTPUT
 from replay.errors import InputError, Value, setting
+from replay.wire import APIS
 
 MOST_CONVERSATIONS = 100_000_000
 _MOST_RECIPE_BYTES = 1 << 20
@@ -48,7 +50,7 @@ class Traffic(_Table, frozen=True):
     share: Positive | None = None
     tag: str | None = None
     model: str | None = None
-    endpoint: Literal["chat", "completions"] | None = None
+    endpoint: str | None = None
 
     source: str | None = None
     format: str | None = None
@@ -62,21 +64,42 @@ class Traffic(_Table, frozen=True):
     window: str | None = None
     skip_bad_rows: bool = False
     repeat: bool = False
+    spread: bool = False
+    anonymize: bool = False
 
     input_tokens: int | str | None = None
     output_tokens: int | str | None = None
+    default_output_tokens: int | str | None = None
+    with_template: bool = False
+    fit_context: Annotated[int, Meta(ge=16, le=draws.MOST_TOKENS)] | None = None
     turns: int | str | None = None
     think_time: float | str | None = None
+    max_pause: float | str | None = None
     prefix_tokens: int | str | None = None
     prefixes: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     prefix_pick: str | None = None
     text: str | None = None
+
+    tool_steps: int | str | None = None
+    tool_result_tokens: int | str | None = None
+    tool_time: float | str | None = None
+    subagents: int | str | None = None
+
+    batch: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    images: Annotated[int, Meta(ge=1, le=64)] | None = None
+    image_size: str | None = None
+    image_pool: Count | None = None
 
     min_input_tokens: Limit | None = None
     max_input_tokens: Limit | None = None
     min_output_tokens: Limit | None = None
     max_output_tokens: Limit | None = None
     max_total_tokens: Limit | None = None
+
+    @property
+    def supplies_lengths(self) -> bool:
+        """Whether a row that records no reply can be kept."""
+        return bool(self.output_tokens or self.default_output_tokens)
 
 
 class Recipe(_Table, frozen=True):
@@ -87,10 +110,26 @@ class Recipe(_Table, frozen=True):
     rate: Positive | None = None
     arrival: str | None = None
     stages: list[Stage] = []
+    compact: bool | None = None  # None: as the sources' formats have it
+    trust_remote_code: bool = False
 
 
 _KEYS = {*Recipe.__struct_fields__, *Traffic.__struct_fields__, *Stage.__struct_fields__}
 _READING = ("format", "split", "config", "columns", "encoding", "time_unit", "date_order", "block_tokens", "window")
+_NEEDS = {  # keys that mean nothing without another
+    **dict.fromkeys((*_READING, "spread", "anonymize", "default_output_tokens"), "source"),
+    **dict.fromkeys(("prefixes", "prefix_pick"), "prefix_tokens"),
+    **dict.fromkeys(("tool_result_tokens", "tool_time", "subagents"), "tool_steps"),
+    **dict.fromkeys(("image_size", "image_pool"), "images"),
+    "tool_steps": "tool_result_tokens",
+}
+_CLASHES = (
+    ("source", "with_template"),
+    ("source", "tool_steps"),
+    ("with_template", "tool_steps"),
+    ("with_template", "fit_context"),
+    ("output_tokens", "default_output_tokens"),
+)
 _FILTER_INSTEAD = f"Remove {setting('input_tokens')}, or filter with {setting('max_input_tokens')}."
 _DIST = "512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N"
 
@@ -103,6 +142,12 @@ def as_key(name: str, value: Value = None) -> str:
 _SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
     "input_tokens": (draws.lengths, _DIST),
     "output_tokens": (draws.lengths, _DIST),
+    "default_output_tokens": (draws.lengths, _DIST),
+    "tool_result_tokens": (draws.lengths, _DIST),
+    "tool_steps": (draws.counts, "a number, such as 3 or uniform:0,10"),
+    "subagents": (draws.counts, "a number, such as 2 or uniform:0,3"),
+    "tool_time": (draws.pauses_ms, "up to a day, such as 500ms or lognormal:1,2"),
+    "max_pause": (lambda value: units.seconds(str(value)), "the longest think time, such as 10 or 1min"),
     "prefix_tokens": (draws.lengths, _DIST),
     "turns": (draws.lengths, "a number of turns, such as 3 or uniform:2,6"),
     "think_time": (draws.pauses_ms, "up to a day, such as 2, 500ms, uniform:1,5 or lognormal:10,5"),
@@ -124,6 +169,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a recipe file.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a TOML recipe: {error}. Mend it; a dataset needs `replay convert`.") from None
+    if "trust_remote_code" in recipe:  # a recipe may be a stranger's
+        raise InputError(f"{path} cannot allow code to run. Remove that key, and pass --trust-remote-code yourself.")
     classes = recipe.get("traffic")
     for table in [recipe, *(classes if isinstance(classes, list) else [])]:
         for key in ("tokenizer", "source", "text"):
@@ -185,21 +232,27 @@ def _explained(error: str) -> str:
 
 
 def _check_traffic(traffic: Traffic, counted: bool) -> None:
+    given = msgspec.to_builtins(traffic)
+    for key, needed in _NEEDS.items():
+        if given.get(key) and needed not in given:
+            raise InputError(f"{setting(key)} means nothing without {setting(needed)}. Add that, or remove it.")
+    for one, other in _CLASHES:
+        if one in given and other in given:
+            raise InputError(f"{setting(one)} and {setting(other)} do not go together. Remove one of them.")
+    if traffic.endpoint not in (None, *APIS):
+        raise InputError(f"{setting('endpoint')} is not valid. Use one of {', '.join(APIS)}.")
     if traffic.source is None:
-        for key in ("input_tokens", "output_tokens"):
+        for key in ("input_tokens",) if traffic.endpoint in WITHOUT_OUTPUT else ("input_tokens", "output_tokens"):
             if getattr(traffic, key) is None:
                 raise InputError(f"Traffic with no source needs {setting(key)}: {_DIST}.")
-        for key in _READING:
-            if getattr(traffic, key):
-                raise InputError(f"{setting(key)} says how to read a source, but there is none. Add one, or remove it.")
         if not counted:
             raise InputError(f"Generated traffic has no end of its own. Set {setting('n')}, or stages.")
     elif not (traffic.source.startswith("hf:") or os.path.exists(traffic.source)):
         raise InputError(f"{traffic.source} does not exist. Check the path; a Hugging Face dataset is hf:NAME.")
     elif traffic.input_tokens is not None:
         raise InputError(f"A source has its own prompts. {_FILTER_INSTEAD}")
-    elif traffic.turns not in (None, "first", "all"):
-        raise InputError(f"{setting('turns')} {traffic.turns} is not valid for a source. Use first or all.")
+    elif traffic.turns not in (None, "first", "all", "calls"):
+        raise InputError(f"{setting('turns')} {traffic.turns} is not valid for a source. Use first, all or calls.")
     for low, high in (("min_input_tokens", "max_input_tokens"), ("min_output_tokens", "max_output_tokens")):
         least, most = getattr(traffic, low), getattr(traffic, high)
         if most is not None and (least or 0) > most:
@@ -210,8 +263,6 @@ def _check_traffic(traffic: Traffic, counted: bool) -> None:
         )
     if traffic.share and not counted:
         raise InputError(f"A `share` needs a whole to be a share of. Set {setting('n')}, or stages.")
-    if traffic.prefix_tokens is None and (traffic.prefixes or traffic.prefix_pick):
-        raise InputError(f"A pool of prefixes needs their length. Add {setting('prefix_tokens')}.")
     for key in Traffic.__struct_fields__:
         if key in _SYNTAX and (key != "turns" or traffic.source is None):
             _check_syntax(traffic, key)

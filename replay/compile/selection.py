@@ -6,31 +6,50 @@ import operator
 from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
+from msgspec.structs import replace
 
 from replay import units
-from replay.compile.conversation import FILTERED, NO_LENGTHS, Conversation, OnStep, Skip, Tally, Turn
+from replay.compile.anonymize import Anonymizer
+from replay.compile.arrivals import spread
+from replay.compile.conversation import (
+    FILTERED,
+    NO_LENGTHS,
+    Conversation,
+    Feature,
+    OnStep,
+    Part,
+    Passage,
+    Skip,
+    Tally,
+    Turn,
+)
 from replay.compile.draws import MOST_TOKENS, Stream
+from replay.compile.fit import fitting_factor, scale
+from replay.compile.generated import generated, less_template
+from replay.compile.prefixes import PrefixTree
 from replay.compile.recipe import Traffic
-from replay.compile.shaping import generated, shaped
-from replay.compile.sources import read_source
+from replay.compile.shaping import shaped
+from replay.compile.sources import is_trace, read_source
 from replay.compile.spool import Spool
 from replay.compile.text.generator import Prose, Words, despite_broken_rule
-from replay.compile.text.tokenizer import Ids
+from replay.compile.text.tokenizer import Ids, Tokenizer
+from replay.compile.tools import count_tools
 from replay.errors import InputError, setting
 
-_BATCH = 128
+_BATCH, _BATCH_TURNS = 128, 512
 _OUTSIDE = Skip(f"outside {setting('window')}", FILTERED)
 _REPEATED = f"Conversations reused by {setting('repeat', True)}, which warms the server's cache: {{}}."
 _MOST_FRUITLESS_DRAWS = 20_000
 _FILTERS: dict[str, tuple[Callable[[Turn], int], Callable[[int, int], bool], str]] = {
-    "min_input_tokens": (lambda turn: turn.input_tokens, operator.lt, "under"),
-    "max_input_tokens": (lambda turn: turn.input_tokens, operator.gt, "over"),
+    "min_input_tokens": (lambda turn: turn.prompt_tokens, operator.lt, "under"),
+    "max_input_tokens": (lambda turn: turn.prompt_tokens, operator.gt, "over"),
     "min_output_tokens": (lambda turn: turn.output_tokens, operator.lt, "under"),
     "max_output_tokens": (lambda turn: turn.output_tokens, operator.gt, "over"),
-    "max_total_tokens": (lambda turn: turn.input_tokens + turn.output_tokens, operator.gt, "over"),
+    "max_total_tokens": (lambda turn: turn.prompt_tokens + turn.output_tokens, operator.gt, "over"),
 }
 
 
@@ -41,29 +60,81 @@ class Selection:
     traffic: Traffic
     stream: Stream
     spool: Spool
-    tally: Tally
-    encode: Callable[[list[str]], list[Ids]]
-    writer: Callable[[], Words | Prose]  # made on first use: recorded text needs none
+    tokenizer: Tokenizer
+    words: Callable[[], Words]  # made on first use: recorded text needs none
     progress: OnStep
+    keeps_times: bool  # no rate replaces them
     recount: bool  # whether the counts in a trace of ours are another tokenizer's
+    tally: Tally = field(default_factory=Tally)
     offsets: "array[int]" = field(default_factory=lambda: array("q"))
+    features: set[Feature] = field(default_factory=set)
+    prose: Prose | None = None
+
+    def writer(self) -> Words | Prose:
+        if self.traffic.text and not self.prose:
+            self.prose = Prose(self.tokenizer, self.stream / "prose", Path(self.traffic.text), self.tally)
+        return self.prose or self.words()
+
+    @functools.cached_property
+    def _encode(self) -> Callable[[list[str]], list[Ids]]:
+        return self.words().encode if is_trace(self.traffic) and not self.recount else self.tokenizer.encode
 
     def fill(self, wanted: int | None, asker: str | None) -> None:
         """Keeps `wanted` conversations, or all. `asker` is what asks for that many, if not `n` itself."""
         remarks = self.tally.remarks
         if self.traffic.source is None:
-            self._keep(generated(self.traffic, self.stream), wanted, wanted)
+            conversations = generated(self.traffic, self.stream)
+            if self.traffic.with_template:
+                word, _ = self.words().write([Passage("probe", 1, [0])])
+                conversations = less_template(conversations, self.tokenizer.count_chat, word)
+            self._keep(conversations, wanted, wanted)
         else:
             self._keep_recorded(wanted, asker)
+        if self.traffic.anonymize or (self.traffic.fit_context and is_trace(self.traffic)):
+            self._regenerate()
+        if self.traffic.fit_context:
+            self._fit(self.traffic.fit_context)
         if skips := self.tally.skips():
             remarks[f"{len(self.offsets):,} kept, {skips}."] = 1
         remarks[_REPEATED] = (wanted or 0) - len(self.offsets)
 
+    def _regenerate(self) -> None:
+        """To anonymize; or to scale a trace, whose text has to be described again even where we generated it."""
+        words = self.words()
+        anonymizer = Anonymizer(PrefixTree(self.spool), words, self.stream / "anonymous", self.tally)
+        for conversation in self._rewritten("Generating text"):
+            if self.traffic.anonymize or all(words.wrote(part.content) for part in conversation.parts if part.content):
+                anonymizer.replace_text(conversation)
+                self._reserve(conversation.parts)
+            if self.traffic.anonymize:
+                anonymizer.replace_the_rest(conversation, self.traffic)
+                count_tools([conversation], self.tokenizer.encode)
+
+    def _fit(self, context: int) -> None:
+        if (factor := fitting_factor(map(self.spool.get, self.offsets), context)) < 1:
+            for conversation in self._rewritten("Scaling"):
+                scale(conversation, factor)
+        change = f"lengths are {100 * factor:.3g}% of what they were" if factor < 1 else "nothing had to be scaled"
+        self.tally.remarks[f"To fit {context:,} tokens with a chat template, {change}."] = 1
+
+    def _rewritten(self, step: str) -> Iterator[Conversation]:
+        """Each conversation that was kept, which is stored again once the caller has changed it."""
+        for index, offset in enumerate(self.offsets):
+            yield (conversation := self.spool.get(offset))
+            self.offsets[index] = self.spool.put(conversation)
+            self.progress(step, index + 1, len(self.offsets))
+
     def _keep_recorded(self, wanted: int | None, asker: str | None) -> None:
-        candidates, timed = self._candidates()
+        candidates, times = self._candidates()
+        timed = bool(times[0] != times[-1]) if len(times) else False
+        if self.keeps_times:
+            times = spread(times, self.traffic, self.stream / "spread", self.tally)
         sampled = wanted is not None and not timed
         order = (self.stream / "sample").shuffled(len(candidates)) if sampled else np.arange(len(candidates))
-        kept = self._keep(map(self.spool.get, candidates[order].tolist()), wanted, wanted or len(candidates))
+        chosen: Iterator[Conversation] = map(self.spool.get, candidates[order].tolist())
+        if self.traffic.spread:
+            chosen = (replace(each, time_ns=time) for each, time in zip(chosen, times[order].tolist(), strict=True))
+        kept = self._keep(chosen, wanted, wanted or len(candidates))
         if not kept:
             raise InputError(f"{self._has('no')}. {' '.join(self.tally.cures) or 'Check that it is the right file.'}")
         if wanted and len(kept) < wanted and not self.traffic.repeat:
@@ -78,8 +149,8 @@ class Selection:
             tried = f" Only {kept[-1] + 1:,} were held against the filters." if kept[-1] + 1 > wanted else ""
             self.tally.remarks[f"Took {wanted:,} of {len(candidates):,} conversations: {how}.{tried}"] = 1
 
-    def _candidates(self) -> tuple[npt.NDArray[np.int64], bool]:
-        """The spool's offsets of the source's conversations in order of time, and whether their times differ."""
+    def _candidates(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+        """The spool's offsets of the source's conversations in order of time, and their times."""
         start, end = map(units.as_ns, units.span_s(self.traffic.window or ","))
         offsets, times, earliest, untimed = array("q"), array("q"), 2**63, 0
         for conversation in read_source(self.traffic, self.tally, self.progress):
@@ -101,17 +172,18 @@ class Selection:
         order = np.argsort(since, kind="stable")
         inside = order[(since[order] >= start) & (since[order] < end)] if self.traffic.window else order
         self.tally.skip(_OUTSIDE, len(order) - len(inside))
-        return np.array(offsets, np.int64)[inside], bool(since.any())
+        return np.array(offsets, np.int64)[inside], np.array(times, np.int64)[inside]
 
     def _keep(self, candidates: Iterator[Conversation], wanted: int | None, total: int | None) -> list[int]:
         """Spools the candidates that pass the filters, measuring no more than it must. Returns their positions."""
         numbered = enumerate(shaped(candidates, self.traffic, self.stream, self.tally))
         kept: list[int] = []
-        while batch := list(itertools.islice(numbered, _BATCH if wanted is None else min(_BATCH, wanted - len(kept)))):
+        while batch := _some(numbered, _BATCH if wanted is None else min(_BATCH, wanted - len(kept))):
             self._measure([conversation for _, conversation in batch])
             for position, conversation in batch:
                 if self._passes(conversation):
                     kept.append(position)
+                    self.features |= conversation.features()
                     self.offsets.append(self.spool.put(conversation))
             if self.traffic.source is None and position > _MOST_FRUITLESS_DRAWS + 1000 * len(kept):
                 raise InputError(f"Next to no lengths pass the filters ({self.tally.skips()}). Loosen them.")
@@ -120,25 +192,28 @@ class Selection:
 
     def _measure(self, batch: list[Conversation]) -> None:
         parts = [part for conversation in batch for part in conversation.parts]
+        self._reserve(parts)
         for part in parts:
-            for passage in part.passages:
-                if isinstance(writer := self.writer(), Prose):
-                    writer.reserve(passage)
             if part.passages and part.content:  # a shared prefix before a recorded system prompt
                 prefix, _ = despite_broken_rule(functools.partial(self.writer().write, part.passages))
                 part.content, part.passages = f"{prefix}\n\n{part.content}", []
         recorded = [part for part in parts if part.content]
         replied = [turn for conversation in batch for turn in conversation.turns if turn.reply]
-        encoded = self.encode([part.content or "" for part in recorded] + [turn.reply or "" for turn in replied])
+        encoded = self._encode([part.content or "" for part in recorded] + [turn.reply or "" for turn in replied])
         for part, ids in zip(recorded, encoded, strict=False):
             part.ids = ids.tobytes()
         for turn, ids in zip(replied, encoded[len(recorded) :], strict=True):
             turn.reply, turn.output_tokens = None, len(ids)
+        count_tools(batch, self._encode)
         for conversation in batch:
-            before = [0, *itertools.accumulate(part.tokens for part in conversation.parts)]
-            for turn in conversation.turns:
+            for turn, tokens in zip(conversation.turns, conversation.totals(lambda part: part.tokens), strict=True):
                 if self.recount or not turn.input_tokens:
-                    turn.input_tokens = before[turn.stop] - before[turn.start]
+                    turn.input_tokens = tokens
+
+    def _reserve(self, parts: list[Part]) -> None:
+        for passage in (passage for part in parts for passage in part.passages) if self.traffic.text else ():
+            if isinstance(writer := self.writer(), Prose):
+                writer.reserve(passage)
 
     def _passes(self, conversation: Conversation) -> bool:
         """Ends a conversation before its first turn that a filter refuses, so that it has no holes."""
@@ -159,8 +234,18 @@ class Selection:
                 return Skip(f"{side} {setting(key)}", FILTERED)
         if turn.input_tokens > MOST_TOKENS:
             raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set {setting('max_input_tokens')}.")
-        return None if turn.output_tokens else Skip("with a reply of no tokens", NO_LENGTHS)
+        return None if turn.output_tokens or not turn.generates else Skip("with a reply of no tokens", NO_LENGTHS)
 
     def _has(self, usable: str) -> str:
         skips = self.tally.skips()
         return f"{self.traffic.source} has {usable} usable conversations" + (f" ({skips})" if skips else "")
+
+
+def _some(numbered: Iterator[tuple[int, Conversation]], most: int) -> list[tuple[int, Conversation]]:
+    """The next few to measure together; fewer of long ones."""
+    batch, turns = [], 0
+    for each in itertools.islice(numbered, most):
+        batch.append(each)
+        if (turns := turns + len(each[1].turns)) >= _BATCH_TURNS:
+            break
+    return batch

@@ -3,48 +3,58 @@
 import itertools
 from collections.abc import Iterator
 
+import msgspec
+
+from replay import units
 from replay.compile import draws
-from replay.compile.conversation import Conversation, Part, Passage, Tally, Turn
+from replay.compile.conversation import NO_PART, Conversation, Part, Passage, Tally, Turn
 from replay.compile.draws import Stream
 from replay.compile.recipe import Traffic
-from replay.errors import InputError, setting
+from replay.errors import setting
 
-_MOST_TURNS = 10_000
-
-
-def generated(traffic: Traffic, stream: Stream) -> Iterator[Conversation]:
-    """Endless conversations of user turns alone."""
-    sizes = draws.lengths(traffic.input_tokens or 1).draws(stream / "input")
-    for turns in draws.lengths(traffic.turns or 1).draws(stream / "turns"):
-        if turns > _MOST_TURNS:
-            raise InputError(
-                f"{setting('turns')} gave a conversation of {turns:,} turns. The limit is {_MOST_TURNS:,}."
-            )
-        # The lengths name the text, or a trace of long prompts would find a trace of short ones in the cache.
-        passages = (Passage(f"{traffic.input_tokens}", size) for size in itertools.islice(sizes, turns))
-        parts = [Part("user", passages=[passage]) for passage in passages]
-        yield Conversation(parts, [Turn(stop=index + 1) for index in range(turns)])
+_LONG_PAUSE_NS = 300 * 10**9
+_REPLACED = f"Recorded reply lengths that {setting('output_tokens')} replaced: {{}}."
+_DEFAULTED = f"Requests with no recorded reply, whose length is from {setting('default_output_tokens')}: {{}}."
+_CAPPED = f"Think times that {setting('max_pause')} shortened: {{}}."
+_LONG_PAUSES = f"Think times of over 5 minutes, which a run waits out unless you pass {setting('max_pause', 10)}: {{}}."
 
 
 def shaped(
     conversations: Iterator[Conversation], traffic: Traffic, stream: Stream, tally: Tally
 ) -> Iterator[Conversation]:
-    outputs = draws.lengths(traffic.output_tokens).draws(stream / "output") if traffic.output_tokens else None
+    if traffic.tool_steps is not None:  # a generated agent has drawn these itself
+        traffic = msgspec.structs.replace(traffic, output_tokens=None, think_time=None)
+    output_tokens = traffic.output_tokens or traffic.default_output_tokens
+    outputs = draws.lengths(output_tokens).draws(stream / "output") if output_tokens else None
     pauses = None if traffic.think_time is None else draws.pauses_ms(traffic.think_time).draws(stream / "think")
+    longest_pause_ns = units.as_ns(units.seconds("inf" if traffic.max_pause is None else str(traffic.max_pause)))
     prefixes = _prefixes(traffic, stream)
     for serial, conversation in enumerate(conversations):
+        supplied = []
         for index, turn in enumerate(conversation.turns):
-            if outputs:
-                tally.remarks[f"Recorded reply lengths that {setting('output_tokens')} replaced: {{}}."] += bool(
-                    turn.reply or turn.output_tokens
-                )
-                turn.reply, turn.output_tokens = None, next(outputs)
-            if pauses and (index or conversation.parent):
-                turn.think_ns = next(pauses) * 1_000_000
             turn.model, turn.tag = traffic.model or turn.model, traffic.tag or turn.tag
             turn.endpoint = traffic.endpoint or turn.endpoint
-        if outputs and conversation.session_id is None:
-            _stand_in_for_replies(conversation)
+            if turn.after is not None:
+                turn.after = sorted(set(turn.after))
+                if turn.after == ([index - 1] if index else []):  # one spelling for one schedule
+                    turn.after = None
+            is_recorded = bool(turn.reply or turn.output_tokens)
+            if not turn.generates:
+                turn.reply, turn.output_tokens = None, 0
+            elif outputs and (traffic.output_tokens or not is_recorded):
+                tally.remarks[_REPLACED] += is_recorded
+                tally.remarks[_DEFAULTED] += not traffic.output_tokens
+                turn.reply, turn.output_tokens = None, next(outputs)
+                supplied.append(turn)
+            if pauses and (index or conversation.parent):
+                turn.think_ns = next(pauses) * 1_000_000
+            if turn.think_ns > longest_pause_ns:
+                tally.remarks[_CAPPED] += 1
+                turn.think_ns = longest_pause_ns
+            elif turn.think_ns > _LONG_PAUSE_NS and traffic.max_pause is traffic.think_time is None:
+                tally.remarks[_LONG_PAUSES] += 1
+        if conversation.session_id is None:
+            _stand_in_for_replies(conversation, supplied)
         for index, part in enumerate(conversation.parts):
             for passage in part.passages:
                 if not passage.numbers:
@@ -56,11 +66,17 @@ def shaped(
         yield conversation
 
 
-def _stand_in_for_replies(conversation: Conversation) -> None:
+def _stand_in_for_replies(conversation: Conversation, turns: list[Turn]) -> None:
     """Where no reply was recorded, later turns carry generated text of the length that was asked for."""
-    for turn in conversation.turns[:-1]:
-        if conversation.parts[turn.stop].role == "user":
-            conversation.insert(turn.stop, Part("assistant", passages=[Passage("reply", turn.output_tokens)]))
+    parts = conversation.parts
+    if replies := {
+        turn.stop: Part("assistant", passages=[Passage("reply", turn.output_tokens)])
+        for turn in turns
+        if turn.stop < len(parts)
+        and parts[turn.stop].role == "user"
+        and conversation.before(turn.stop) + 1 == turn.stop
+    }:
+        conversation.insert(replies)
 
 
 def _prefixes(traffic: Traffic, stream: Stream) -> Iterator[Passage] | None:
@@ -74,11 +90,14 @@ def _prefixes(traffic: Traffic, stream: Stream) -> Iterator[Passage] | None:
 
 def _open_with(conversation: Conversation, prefix: Passage) -> None:
     """Generated prompts begin with the prefix. Recorded ones stay as they are, and get it as their system prompt."""
-    for start in sorted({turn.start for turn in conversation.turns}, reverse=True):
-        first = conversation.parts[start]
-        if first.passages or (first.role == "system" and not first.extra):
-            first.passages.insert(0, prefix)
+    systems = {}
+    for index, part in enumerate(conversation.parts):
+        if conversation.before(index) != NO_PART:
+            continue
+        if part.passages or (part.role == "system" and not part.extra):
+            part.passages.insert(0, prefix)
         else:
-            conversation.insert(start, Part("system", passages=[prefix]))
+            systems[index] = Part("system", passages=[prefix])
+    conversation.insert(systems)
     for turn in conversation.turns:
         turn.input_tokens = 0

@@ -9,26 +9,27 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from replay.compile.arrivals import arrivals_ns
-from replay.compile.conversation import OnStep, Tally
+from replay.compile.conversation import Feature, OnStep, sentences
 from replay.compile.draws import Stream
-from replay.compile.prefixes import PrefixTree
 from replay.compile.recipe import Recipe, Traffic, as_key, checked_recipe, read_recipe
 from replay.compile.rows import row_batches
 from replay.compile.selection import Selection
 from replay.compile.sources import is_counted, is_trace, tokenizer_of
 from replay.compile.spool import Spool
-from replay.compile.text.generator import Prose, Words, despite_broken_rule
+from replay.compile.text.generator import Words, despite_broken_rule
 from replay.compile.text.tokenizer import WORDS, Tokenizer, load_tokenizer
 from replay.compile.timeline import Entry, apportion, timeline
 from replay.errors import InputError, ReplayError, setting, spell
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
-from replay.trace.schema import TRACE_SCHEMA
+from replay.trace.schema import COMPACT_FIELDS, GRAPH_FIELDS, TOOL_TOKENS, TRACE_SCHEMA
 from replay.trace.write import write_file
 
 _SPOOL_MEMORY_BYTES = 32 << 20
+_FIELDS = {Feature.GRAPH: GRAPH_FIELDS, Feature.TOOLS: [TOOL_TOKENS], Feature.COMPACT: COMPACT_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Compiled:
     requests_hash: str
     schedule_hash: str
     notes: list[str]  # what was skipped or changed, and why; their settings are not yet spelled
+    warnings: list[str]  # those of the notes that may well make the trace a wrong one
 
 
 def compile_trace(
@@ -90,17 +92,14 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: OnStep) -> Comp
     words = functools.cache(lambda: Words(tokenizer, seed / "words"))
 
     def select(index: int, traffic: Traffic) -> Selection:
-        stream, tally, ours = seed / index, Tally(), is_trace(traffic)
-        text = traffic.text
-        prose = functools.cache(lambda: Prose(tokenizer, stream / "prose", Path(text or ""), tally))
-        recount = ours and name not in (None, tokenizer_of(traffic))
-        encode = words().encode if ours and not recount else tokenizer.encode
-        selection = Selection(traffic, stream, spool, tally, encode, prose if text else words, progress, recount)
+        recount = is_trace(traffic) and name not in (None, tokenizer_of(traffic))
+        keeps_times = not (recipe.rate or recipe.stages)
+        selection = Selection(traffic, seed / index, spool, tokenizer, words, progress, keeps_times, recount)
         if counts and not counts[index]:
             notes.append(f"{_label(index, traffic)}: its share of {total:,} rounds to no request.")
         else:
             selection.fill(counts[index] if counts else None, asker)
-        if text and selection.offsets and not prose.cache_info().currsize:
+        if traffic.text and selection.offsets and not selection.prose:
             notes.append(f"{traffic.source} has text of its own, so {setting('text')} was not used.")
         return selection
 
@@ -110,18 +109,20 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: OnStep) -> Comp
         starts_ns = arrivals_ns(recipe, sum(counts))
     entries = timeline(selections, counts, starts_ns, seed / "classes")
 
-    def write() -> dict[str, Any]:
-        metadata = {"tokenizer": name, "recipe": msgspec.to_builtins(recipe)}
-        return write_file(path, TRACE_SCHEMA, row_batches(entries, selections, PrefixTree(spool), progress), metadata)
-
-    stored = despite_broken_rule(write)
+    schema, metadata = _schema(recipe, selections), _metadata(recipe, name)
+    stored = despite_broken_rule(
+        lambda: write_file(path, schema, row_batches(entries, selections, schema, progress), metadata)
+    )
     if words.cache_info().currsize and words().checks_all:
         notes.append(f"{name} does not count joined words one by one, so every generated prompt was encoded to fit.")
     if any(traffic.think_time for traffic in recipe.traffic) and not entries[:, Entry._fields.index("turn")].any():
         cure = setting("turns", "all")
         notes.append(f"No conversation has a second turn, so {setting('think_time')} changed nothing. Try {cure}.")
+    warnings: list[str] = []
     for index, selection in enumerate(selections):
-        notes += [f"{_label(index, selection.traffic)}: {note}" for note in selection.tally.notes()]
+        label = _label(index, selection.traffic)
+        notes += [f"{label}: {note}" for note in sentences(selection.tally.remarks)]
+        warnings += [f"{label}: {note}" for note in sentences(selection.tally.warnings)]
     written = TraceFile(path)
     return Compiled(
         path,
@@ -132,8 +133,22 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: OnStep) -> Comp
         span_s=int(entries[-1, 0] - entries[0, 0]) / 1e9,
         requests_hash=stored["requests_hash"],
         schedule_hash=stored["schedule_hash"],
-        notes=notes,
+        notes=notes + warnings,
+        warnings=warnings,
     )
+
+
+def _schema(recipe: Recipe, selections: list[Selection]) -> pa.Schema:
+    features = set().union(*(selection.features for selection in selections))
+    if recipe.compact is not None:
+        features = features | {Feature.COMPACT} if recipe.compact else features - {Feature.COMPACT}
+    return pa.schema([*TRACE_SCHEMA, *(field for each in Feature if each in features for field in _FIELDS[each])])
+
+
+def _metadata(recipe: Recipe, tokenizer: str | None) -> dict[str, Any]:
+    if any(traffic.anonymize for traffic in recipe.traffic):  # a recipe is full of names and paths
+        return {"tokenizer": None if os.path.exists(tokenizer or "") else tokenizer, "anonymized": True}
+    return {"tokenizer": tokenizer, "recipe": msgspec.to_builtins(recipe)}
 
 
 def _label(index: int, traffic: Traffic) -> str:
@@ -150,7 +165,7 @@ def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]
                 f"Lengths need a tokenizer. Pass {setting('tokenizer')} with the Hugging Face name or folder of the "
                 "model that the server runs, or `words` for the simulated server."
             )
-        return name, load_tokenizer(name)
+        return name, load_tokenizer(name, recipe.trust_remote_code)
     except InputError:
         if recipe.tokenizer or not all(map(is_counted, recipe.traffic)):
             raise

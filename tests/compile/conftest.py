@@ -1,22 +1,22 @@
 import itertools
 import json
 
-import pyarrow.parquet as pq
 import pytest
 
+import replay
 from replay.compile import compile_trace
 from replay.errors import as_flag, spell
 
-TOP_KEYS = ("tokenizer", "seed", "n", "rate", "arrival", "stages")
+TOP_KEYS = ("tokenizer", "seed", "n", "rate", "arrival", "stages", "compact")
 
 
 class Made:
-    """A compiled trace, read back with pyarrow alone."""
+    """A compiled trace, read back with whole prompts."""
 
     def __init__(self, compiled):
         self.path, self.notes = compiled.path, spell("\n".join(compiled.notes), as_flag)
         self.hashes = compiled.requests_hash, compiled.schedule_hash
-        self.rows = pq.read_table(compiled.path).to_pylist()
+        self.rows = replay.load(compiled.path).to_pylist()
 
     def __getitem__(self, column):
         return [row[column] for row in self.rows]

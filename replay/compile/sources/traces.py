@@ -9,13 +9,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from replay.compile.calls import Tree
 from replay.compile.conversation import Conversation, OnStep, Part, Tally, Turn
 from replay.compile.recipe import Traffic
-from replay.errors import InputError, setting
+from replay.errors import setting
+from replay.trace.graph import waits
 from replay.trace.read import TraceFile
-from replay.trace.schema import OUTPUT_TEXT, RESULT_SCHEMA, TRACE_SCHEMA
+from replay.trace.rows import Request
+from replay.trace.schema import COMPACT_FIELDS, TRACE_SCHEMA
 
-_KEPT = ("output_tokens", "think_ns", "model", "tag", "endpoint", "extra")
+_COLUMNS = ("session_id", "turn", "arrival_ns", "think_ns", "after", "agent", "input_tokens", "tool_tokens", "tag")
+_OURS = {*_COLUMNS, *TRACE_SCHEMA.names, *(field.name for field in COMPACT_FIELDS)}
+
+_Entry = tuple[dict[str, Any], Request]
 
 
 def is_trace(traffic: Traffic) -> bool:
@@ -31,7 +37,7 @@ def is_trace(traffic: Traffic) -> bool:
 
 def is_counted(traffic: Traffic) -> bool:
     """Whether every prompt's length is known without a tokenizer."""
-    unchanged = is_trace(traffic) and not traffic.prefix_tokens
+    unchanged = is_trace(traffic) and not (traffic.prefix_tokens or traffic.anonymize or traffic.fit_context)
     return unchanged and bool(TraceFile(traffic.source or "").integers("input_tokens").all())
 
 
@@ -41,38 +47,38 @@ def tokenizer_of(traffic: Traffic) -> str | None:
 
 
 def read_trace(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[Conversation]:
-    trace = TraceFile(traffic.source or "")
-    if foreign := [name for name in trace.columns if name not in (*RESULT_SCHEMA.names, OUTPUT_TEXT.name)]:
+    trace = TraceFile(traffic.source or "").first_pass()
+    if foreign := [name for name in trace.trace_columns if name not in _OURS]:
         tally.remarks[f"Columns that a trace does not have were left out: {', '.join(foreign)}."] = 1
+    waits(trace)  # for its refusals
     turns = Counter(trace.integers("session_id").tolist())
-    unfinished: dict[int, list[dict[str, Any]]] = {}
-    done = 0
-    for batch in trace.batches(TRACE_SCHEMA.names):
-        for row in batch.to_pylist():
-            session = row["session_id"]
-            unfinished.setdefault(session, []).append(row)
-            if len(unfinished[session]) == turns[session]:
-                rows = sorted(unfinished.pop(session), key=lambda row: row["turn"])
-                if len({row["turn"] for row in rows}) < len(rows):
-                    raise InputError(f"{trace.path} has a turn twice in session {session}. Give each its own.")
-                if traffic.turns == "first":
-                    tally.remarks[f"Later turns that {setting('turns', 'first')} left out: {{}}."] += len(rows) - 1
-                    del rows[1:]
-                yield _conversation(rows)
-        done += len(batch)
-        progress("Reading", done, trace.num_rows)
+    unfinished: dict[int, list[_Entry]] = {}
+    rows = (row for batch in trace.batches(_COLUMNS) for row in batch.to_pylist())
+    for done, (row, request) in enumerate(zip(rows, trace.requests(), strict=True), 1):
+        session = row["session_id"]
+        unfinished.setdefault(session, []).append((row, request))
+        if len(unfinished[session]) == turns[session]:
+            entries = sorted(unfinished.pop(session), key=lambda entry: entry[0]["turn"])
+            if traffic.turns == "first":
+                tally.remarks[f"Later turns that {setting('turns', 'first')} left out: {{}}."] += len(entries) - 1
+                del entries[1:]
+            yield _conversation(entries, trace.is_compact)
+            progress("Reading", done, trace.num_rows)
 
 
-def _conversation(rows: list[dict[str, Any]]) -> Conversation:
-    first = rows[0]
-    conversation = Conversation([], [], first["arrival_ns"], first["session_id"])
-    parts, start = conversation.parts, 0
-    for row in rows:
-        messages = [Part(**message) for message in row["messages"]]
-        if messages[: len(parts) - start] != parts[start:]:  # it does not carry on from the last prompt
-            start = len(parts)
-        parts += messages[len(parts) - start :]
-        turn = Turn(len(parts), start, input_tokens=row["input_tokens"] or 0, **{name: row[name] for name in _KEPT})
-        turn.offset_ns = max(0, row["arrival_ns"] - first["arrival_ns"])
-        conversation.turns.append(turn)
-    return conversation
+def _conversation(entries: list[_Entry], compact: bool) -> Conversation:
+    first, _ = entries[0]
+    indexes = {row["turn"]: index for index, (row, _) in enumerate(entries)}
+    tree, turns = Tree(), []
+    for row, request in entries:
+        turn = Turn(
+            tree.add_messages([Part(each.role, each.content, each.extra) for each in request.messages]) + 1,
+            offset_ns=max(0, row["arrival_ns"] - first["arrival_ns"]),
+            after=row["after"] and [indexes[each] for each in row["after"]],
+            input_tokens=row["input_tokens"] or 0,
+            tool_tokens=row["tool_tokens"] or 0,
+            **{name: row[name] for name in ("think_ns", "agent", "tag")},
+            **{name: getattr(request, name) for name in ("output_tokens", "model", "endpoint", "extra")},
+        )
+        turns.append(turn)
+    return Conversation(tree.parts, turns, first["arrival_ns"], first["session_id"], compact=compact)

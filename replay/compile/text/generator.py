@@ -12,7 +12,7 @@ import numpy.typing as npt
 import xxhash
 
 from replay.compile.conversation import Passage, Tally
-from replay.compile.draws import Stream
+from replay.compile.draws import Stream, scrambled
 from replay.compile.text.tokenizer import SYLLABLE_WORDS, Ids, Tokenizer
 from replay.errors import InputError, setting
 
@@ -74,6 +74,10 @@ class Words:
         others = iter(self.tokenizer.encode(text for text, ids in zip(texts, known, strict=True) if ids is None))
         return [next(others) if ids is None else ids for ids in known]
 
+    def wrote(self, text: str) -> bool:
+        """Judged by its start."""
+        return all(word in self._index for word in text.split(" ", 32)[:32])
+
     def _recognised(self, text: str) -> Ids | None:
         try:
             picks = np.fromiter(map(self._index.__getitem__, text.split(" ")), np.intp)
@@ -89,10 +93,11 @@ class Words:
     def _picks(self, passage: Passage) -> npt.NDArray[np.intp]:
         """Each word is a hash of its block and position, so any block can be made at any time."""
         key, choices = Stream(passage.space).key, len(self._words)
-        width = min(passage.block_tokens or passage.tokens, passage.tokens)
+        sizes = np.array(passage.block_sizes()) if isinstance(passage.block_tokens, float) else None
+        width = int(min(passage.block_tokens or passage.tokens, passage.tokens) if sizes is None else sizes.max())
         numbers = np.array(passage.numbers, np.uint64)
-        seeds = _scrambled(numbers + np.uint64(key))
-        picks = _scrambled(np.add.outer(seeds, np.arange(width, dtype=np.uint64)))
+        seeds = scrambled(numbers + np.uint64(key))
+        picks = scrambled(np.add.outer(seeds, np.arange(width, dtype=np.uint64)))
         picks >>= 32
         picks *= choices
         picks >>= 32
@@ -100,17 +105,8 @@ class Words:
         laps, picks[:, 0] = np.divmod(numbers + (key >> 32), choices)
         if width > 1:
             picks[:, 1] = (laps + picks[:, 0] * 7919) % choices
-        return picks.ravel()[: passage.tokens].view(np.int64)
-
-
-def _scrambled(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """Multiplications and shifts with the constants of SplitMix64."""
-    values = values * 0x9E3779B97F4A7C15
-    values ^= values >> 30
-    values *= 0xBF58476D1CE4E5B9
-    values ^= values >> 27
-    values *= 0x94D049BB133111EB
-    return values
+        used = picks.ravel()[: passage.tokens] if sizes is None else picks[np.arange(width) < sizes[:, None]]
+        return used.view(np.int64)
 
 
 class Prose:
@@ -144,10 +140,9 @@ class Prose:
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
         blocks = []
         for passage in passages:
-            width = passage.block_tokens or passage.tokens
-            for index, number in enumerate(passage.numbers):
+            for number, size in zip(passage.numbers, passage.block_sizes(), strict=True):
                 start = int(self._starts[self._start_of[passage.space, number] % len(self._starts)])
-                blocks.append((start, min(width, passage.tokens - index * width)))
+                blocks += [(start, size)] if size else []
         if len(blocks) == 1:
             return self._block(*blocks[0])
         text = " ".join(self._recent_block(*block)[0] for block in blocks)
