@@ -4,25 +4,42 @@ Arrow's `to_numpy` and its scalars import pandas, which costs more time and memo
 columns go through a tensor or DLPack.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from replay.analyze.metrics import MS, Floats, Integers, Latency, Mask, Measures
 from replay.trace.read import TraceFile
 
 NO_TAG = "(no tag)"
+_LARGE_ODD = 0x4F1BBCDCBFA53E0B  # its multiples wrap round to values far from each other
 METRIC_COLUMNS = (
     *("status", "scheduled_ns", "released_ns", "started_ns", "sent_ns", "first_token_ns", "last_token_ns"),
     *("chunk_ns", "end_ns", "input_tokens", "output_tokens", "server_input_tokens", "server_output_tokens"),
+    *("first_answer_ns", "cached_tokens", "prefix_tokens", "tool_tokens"),
 )
 
 
 def read_batches(file: TraceFile, columns: Sequence[str]) -> Iterator["Batch"]:
-    return map(Batch, file.batches(list(dict.fromkeys(columns))))
+    stored = [name for name in dict.fromkeys(columns) if name != "pass" or name in file.columns]
+    return map(Batch, file.batches(stored))
+
+
+def read_arrays(
+    file: TraceFile, columns: Sequence[str], arrays_in: Callable[["Batch"], Sequence[npt.NDArray[Any]]]
+) -> list[npt.NDArray[Any]]:
+    """The arrays that a function gives of each batch, with one value a row, for the whole file."""
+    nothing = Batch(pa.RecordBatch.from_arrays([pa.nulls(0, each.type) for each in file.schema(columns)], columns))
+    wholes, end = [np.empty(file.num_rows, each.dtype) for each in arrays_in(nothing)], 0
+    for rows in read_batches(file, columns):
+        end += len(rows)
+        for whole, part in zip(wholes, arrays_in(rows), strict=True):
+            whole[end - len(rows) : end] = part
+    return wholes
 
 
 class Batch(Measures):
@@ -61,6 +78,15 @@ class Batch(Measures):
         return np.nan_to_num(_floats(self.batch["chunk_ns"].value_lengths())).astype(np.int64)
 
     @cached_property
+    def passes(self) -> Integers:
+        return self.integers("pass") if "pass" in self.batch.schema.names else np.zeros(len(self), np.int64)
+
+    @cached_property
+    def conversation(self) -> Integers:
+        """A key of each row's conversation. Each pass of a loop has its own, though it keeps the trace's ids."""
+        return self.integers("session_id") + self.passes * _LARGE_ODD
+
+    @cached_property
     def tokens_in(self) -> Floats:
         counted = self["server_input_tokens"]
         return np.where(counted > 0, counted, np.nan_to_num(self["input_tokens"]))
@@ -71,9 +97,12 @@ class Batch(Measures):
         return _floats(self.batch["chunk_ns"].flatten())
 
     @cached_property
-    def event_tokens(self) -> Floats:
-        """What each of those events adds to the output: an equal part of its reply's tokens, or 0 if that failed."""
-        return np.repeat(np.where(self.ok, self.tokens_out / np.maximum(self.events, 1), 0), self.events)
+    def output(self) -> tuple[Floats, Floats]:
+        """When the output of successful replies arrived, and how many tokens each time: an equal part with each
+        event, or all at the end of a reply that was not streamed."""
+        shares = np.repeat(np.where(self.ok, self.tokens_out / np.maximum(self.events, 1), 0), self.events)
+        whole = self.ok & (self.events == 0)
+        return np.append(self.event_ns, self["last_token_ns"][whole]), np.append(shares, self.tokens_out[whole])
 
     @cached_property
     def gaps(self) -> Integers:
@@ -85,14 +114,14 @@ class Batch(Measures):
         """Every gap between two events of a reply, one row after another."""
         within = np.ones(len(self.event_ns), bool)
         within[np.cumsum(self.events)[self.events > 0] - 1] = False
-        return np.diff(self.event_ns)[within[:-1]] / MS
+        return np.asarray(np.diff(self.event_ns)[within[:-1]] / MS)
 
     def samples(self, latency: Latency, chosen: Mask) -> Floats:
         """The chosen rows' values of a latency."""
         values: Floats = getattr(self, latency)
         if not chosen.all():
             values = values.compress(np.repeat(chosen, self.gaps) if latency == Latency.ITL else chosen)
-        return values[~np.isnan(values)]
+        return values.compress(~np.isnan(values))
 
 
 def _floats(column: pa.Array) -> Floats:

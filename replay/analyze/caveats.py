@@ -10,12 +10,14 @@ class Code(StrEnum):
     ERRORS = auto()
     PARTIAL = auto()
     WARM_CACHE = auto()
+    LOAD_NOT_HELD = auto()
     CLIENT_LAG = auto()
     BURST_DELIVERY = auto()
     LENGTH_MISMATCH = auto()
     NO_USAGE = auto()
     SILENT_TOKENS = auto()
     PROMPT_MISMATCH = auto()
+    UNEVEN_REPLICAS = auto()
 
 
 @dataclass(frozen=True)

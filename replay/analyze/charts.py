@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.batch import METRIC_COLUMNS, read_batches
+from replay.analyze.batch import METRIC_COLUMNS, Batch, read_arrays, read_batches
 from replay.analyze.distribution import Histogram
 from replay.analyze.metrics import Floats, Integers, Latency, Mask
+from replay.analyze.report import MAIN_AGENT
 from replay.analyze.requests import Records, Requests, load_requests
+from replay.analyze.sessions import Phase, session_times
 from replay.trace.metadata import RunMetadata
 from replay.trace.read import TraceFile
 
@@ -36,7 +38,18 @@ class RunCharts:
     over_time: dict[str, Line]  # seconds, and a value; only the series that the run has
     timeline: Sample
     points: Sample
+    first: Latency  # how soon a user hears anything: TTFT, or E2E where nothing is streamed
     tags: list[str]
+
+
+@dataclass(frozen=True)
+class Waterfall:
+    """One conversation's requests, in the order in which they were sent."""
+
+    calls: Sample
+    agents: list[str]
+    critical: Mask
+    total_ms: float
 
 
 def run_charts(files: list[TraceFile], requests: Requests | None = None) -> RunCharts:
@@ -53,16 +66,37 @@ def run_charts(files: list[TraceFile], requests: Requests | None = None) -> RunC
                 tally.add(rows.samples(name, rows.ok))
             if file is files[0]:
                 bins = len(tokens), (edges_ns[0], edges_ns[-1])
-                tokens += np.histogram(rows.event_ns, *bins, weights=rows.event_tokens)[0]
-    over_time = _over_time(records, edges_ns, tokens) if ended.any() else {}
+                tokens += np.histogram(rows.output[0], *bins, weights=rows.output[1])[0]
+    first = Latency.TTFT if (records["ttft"] >= 0).any() else Latency.E2E
+    over_time = _over_time(records, edges_ns, tokens, first) if ended.any() else {}
     return RunCharts(
         runs=len(files),
         distributions={name: _curve(*tally.table()) for name, tally in tallies.items() if tally.table()[1].any()},
         over_time={name: line for name, line in (over_time | _gauges(files[0])).items() if (line[1] >= 0).any()},
-        timeline=_around_slowest(records, ended),
-        points=sample_of(records, records["ok"] & (records["ttft"] >= 0)),
+        timeline=_around_slowest(records, ended, first),
+        points=sample_of(records, records["ok"] & (records[first] >= 0)),
+        first=first,
         tags=requests.tags,
     )
+
+
+def slowest_conversation(file: TraceFile, requests: Requests) -> Waterfall | None:
+    """The one that the server kept longest: a long pause says nothing of it."""
+    sessions = session_times(file)
+    if not len(sessions.total):
+        return None
+    slowest = (sessions.total - sessions.phases[Phase.THINKING]).argmax()
+    rows = np.flatnonzero(sessions.of_row == slowest)
+    shown = rows[np.argsort(requests.records["sent_ns"][rows], kind="stable")[:_MOST_BARS]]
+    (agents,) = read_arrays(file, ["agent"], _agents_in)
+    names = [agent or MAIN_AGENT for agent in agents[shown]]
+    calls = Sample(requests.records[shown], len(rows))
+    return Waterfall(calls, names, sessions.critical[shown], float(sessions.total[slowest]))
+
+
+def _agents_in(rows: Batch) -> tuple[Records]:
+    labels, codes = rows.labels("agent")
+    return (np.array(labels, object)[codes],)
 
 
 def sample_of(records: Records, eligible: Mask) -> Sample:
@@ -72,11 +106,11 @@ def sample_of(records: Records, eligible: Mask) -> Sample:
     return Sample(records[chosen], len(rows))
 
 
-def _around_slowest(records: Records, eligible: Mask) -> Sample:
+def _around_slowest(records: Records, eligible: Mask, by: Latency) -> Sample:
     """Requests that were sent one after another: bars spread over a long run would be too short to see."""
     rows = np.flatnonzero(eligible)
     rows = rows[np.argsort(records["sent_ns"][rows], kind="stable")]
-    slowest = np.nan_to_num(records["ttft"][rows]).argmax() if len(rows) else 0
+    slowest = np.nan_to_num(records[by][rows]).argmax() if len(rows) else 0
     start = max(0, min(slowest - _MOST_BARS // 2, len(rows) - _MOST_BARS))
     return Sample(records[rows[start : start + _MOST_BARS]], len(rows))
 
@@ -91,14 +125,21 @@ def _time_bins(sent_ns: Floats, end_ns: Floats) -> Floats:
     return np.linspace(start, max(end, start + 1e6), np.clip(len(sent_ns) // 8, 20, _MOST_BINS) + 1)
 
 
-def _over_time(records: Records, edges_ns: Floats, tokens: Floats) -> dict[str, Line]:
+def _over_time(records: Records, edges_ns: Floats, tokens: Floats, first: Latency) -> dict[str, Line]:
     width_ns, ended = edges_ns[1] - edges_ns[0], records["end_ns"] >= records["sent_ns"]
     open_ns = _time_since(records["sent_ns"][ended], edges_ns) - _time_since(records["end_ns"][ended], edges_ns)
-    series = {"in_flight": np.maximum(np.diff(open_ns), 0) / width_ns, "output_throughput": tokens / width_ns * 1e9}
+    series = {"in_flight": np.maximum(np.diff(open_ns), 0) / width_ns}
+    if tokens.any():
+        series["output_throughput"] = tokens / width_ns * 1e9
+    else:
+        tokens_in = np.histogram(
+            records["end_ns"][records["ok"]], edges_ns, weights=records["tokens_in"][records["ok"]]
+        )
+        series["input_throughput"] = tokens_in[0] / width_ns * 1e9
     if records["failed"].any():
         times_ns = records["end_ns"][records["failed"]].clip(edges_ns[0], edges_ns[-1])
         series["failures"] = np.histogram(times_ns, edges_ns)[0] / width_ns * 1e9
-    for name in ("ttft", "tpot"):
+    for name in (first, Latency.TPOT):
         known = records["ok"] & ended & (records[name] >= 0)
         bins = np.searchsorted(edges_ns[1:-1], records["sent_ns"][known], "right")
         order = np.argsort(bins, kind="stable")

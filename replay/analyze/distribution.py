@@ -1,15 +1,18 @@
 """Exact statistics of a latency, as NumPy's defaults: percentiles interpolate, and `std` is the population's."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from replay.analyze.metrics import Floats, Integers
+from replay.errors import InputError, setting
+
+Quantiles = Mapping[str, float]
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
-STATISTICS = ("mean", "std", "min", *QUANTILES, "max")
+_MOST_PERCENTILES = 100
 _MOST_DISTINCT = 1 << 14
 _FEWEST_BEYOND = 5
 
@@ -17,21 +20,40 @@ _FEWEST_BEYOND = 5
 @dataclass(frozen=True)
 class Statistics:
     count: int
-    values: dict[str, float | None]  # None where there is no sample
+    values: dict[str, float | None]  # `mean`, `std`, `min`, each quantile and `max`; None where there is no sample
+    quantiles: Quantiles
 
     def is_weak(self, statistic: str) -> bool:
         """Whether so few values lie beyond a percentile that one or two of them decide it."""
-        return statistic in QUANTILES and 0 < round(self.count * (1 - QUANTILES[statistic]), 6) < _FEWEST_BEYOND
+        share = self.quantiles.get(statistic, 0)
+        return 0 < round(self.count * min(share, 1 - share), 6) < _FEWEST_BEYOND
 
 
-def statistics_of(values: Floats) -> Statistics:
+def parse_percentiles(text: str) -> Quantiles:
+    try:
+        percents = {float(part.strip().lower().removeprefix("p").removesuffix("%")) for part in text.split(",")}
+    except ValueError:
+        percents = {0}
+    if len(percents) > _MOST_PERCENTILES or not all(0 < percent < 100 for percent in percents):
+        raise InputError(
+            f"{setting('percentiles', text)} must be up to {_MOST_PERCENTILES} numbers between 0 and 100, with commas "
+            "between them, like 50,90,99.9."
+        )
+    return {f"p{percent:.10g}": percent / 100 for percent in sorted(percents)}
+
+
+def statistics_of(values: Floats, quantiles: Quantiles = QUANTILES) -> Statistics:
     if not len(values):
-        return Statistics(0, dict.fromkeys(STATISTICS))
-    found = values.mean(), values.std(), values.min(), *np.quantile(values, [*QUANTILES.values()]), values.max()
-    return Statistics(len(values), dict(zip(STATISTICS, map(float, found), strict=True)))
+        return _statistics(0, [None] * (len(quantiles) + 4), quantiles)
+    found = values.mean(), values.std(), values.min(), *np.quantile(values, [*quantiles.values()]), values.max()
+    return _statistics(len(values), np.array(found).tolist(), quantiles)
 
 
-def statistics_by_rereading(read: Callable[[], Iterable[Floats]]) -> Statistics:
+def _statistics(count: int, values: list[float | None], quantiles: Quantiles) -> Statistics:
+    return Statistics(count, dict(zip(("mean", "std", "min", *quantiles, "max"), values, strict=True)), quantiles)
+
+
+def statistics_by_rereading(read: Callable[[], Iterable[Floats]], quantiles: Quantiles = QUANTILES) -> Statistics:
     """For the gaps between tokens, which are too many to hold. A histogram shows which buckets hold the wanted ranks,
     and the next reading counts only the values in those, until no value had to be rounded."""
     histogram, parts = Histogram(), []
@@ -39,11 +61,11 @@ def statistics_by_rereading(read: Callable[[], Iterable[Floats]]) -> Statistics:
         histogram.add(part)
         parts.append((len(part), part.mean(), part.var(), part.min(), part.max()))
     if not parts:
-        return statistics_of(np.empty(0))
+        return statistics_of(np.empty(0), quantiles)
     sizes, means, variances, lows, highs = np.array(parts).T
     mean = np.average(means, weights=sizes)
     std = math.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-    positions = np.array([*QUANTILES.values()]) * (sizes.sum() - 1)
+    positions = np.array([*quantiles.values()]) * (sizes.sum() - 1)
     ranks = np.concatenate([np.floor(positions), np.ceil(positions)])
     while True:
         values, counts = histogram.table()
@@ -56,7 +78,7 @@ def statistics_by_rereading(read: Callable[[], Iterable[Floats]]) -> Statistics:
             histogram.add(part[np.isin(_rounded(part, bits), np.unique(values[places]))])
     below, above = np.split(values[places], 2)
     found = mean, std, lows.min(), *(below + (above - below) * (positions % 1)), highs.max()
-    return Statistics(int(sizes.sum()), dict(zip(STATISTICS, map(float, found), strict=True)))
+    return _statistics(int(sizes.sum()), np.array(found).tolist(), quantiles)
 
 
 class Histogram:

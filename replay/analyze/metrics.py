@@ -24,20 +24,23 @@ class Latency(StrEnum):
     """The value is its name in JSON keys, and the attribute of `Measures` that holds it."""
 
     TTFT = "ttft"
+    TTFA = "ttfa"  # to the first output that is not reasoning
     TPOT = "tpot"
     ITL = "itl"
     E2E = "e2el"
+    SESSION = "session"  # of a conversation, so it is in `sessions` and not in `Measures`
     WAIT = "wait"
     LAG = "lag"
 
     @property
     def label(self) -> str:
-        return self.value if self in (Latency.WAIT, Latency.LAG) else self.name
+        return self.value if self in (Latency.SESSION, Latency.WAIT, Latency.LAG) else self.name
 
 
 class Rate(StrEnum):
     REQUESTS = "request_throughput"
     GOODPUT = "request_goodput"
+    INPUT = "input_throughput"
     OUTPUT = "output_throughput"
     TOTAL = "total_token_throughput"
 
@@ -103,6 +106,10 @@ class Measures(ABC):
         return self.ms("sent_ns", "first_token_ns")
 
     @cached_property
+    def ttfa(self) -> Floats:
+        return self.ms("sent_ns", "first_answer_ns")
+
+    @cached_property
     def e2el(self) -> Floats:
         return self.ms("sent_ns", "last_token_ns")
 
@@ -120,7 +127,7 @@ class Measures(ABC):
         return self.ms("released_ns", "started_ns")
 
     def ms(self, since: str, until: str) -> Floats:
-        return (self[until] - self[since]) / MS
+        return np.asarray((self[until] - self[since]) / MS)
 
     def meets(self, slo: Slo) -> Mask:
         """A reply whose tokens had no text is judged by its end, and one with no TPOT meets any limit on that."""

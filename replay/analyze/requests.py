@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replay.analyze.batch import METRIC_COLUMNS, NO_TAG, read_batches
+from replay.analyze.metrics import MS
 from replay.analyze.slo import Slo
 from replay.trace.read import TraceFile
 
@@ -14,11 +15,11 @@ Records = npt.NDArray[Any]
 
 _IDS = ("request_id", "session_id", "turn")
 _STORED = ("input_tokens", "output_tokens", "scheduled_ns", "sent_ns", "first_token_ns", "end_ns")
-_DERIVED = ("ttft", "tpot", "e2el", "tokens_in", "tokens_out")
+_DERIVED = ("ttft", "ttfa", "tpot", "e2el", "lag", "tokens_in", "tokens_out")
 _RECORD = np.dtype(
     [
-        *((name, np.int64) for name in (*_IDS, "tag", "output")),
-        *((name, np.float64) for name in (*_STORED, *_DERIVED)),
+        *((name, np.int64) for name in (*_IDS, "pass", "tag", "output")),
+        *((name, np.float64) for name in (*_STORED, *_DERIVED, "stamp_error")),
         *((name, bool) for name in ("ok", "failed", "good")),
     ]
 )
@@ -33,7 +34,7 @@ class Requests:
 def load_requests(file: TraceFile, slo: Slo | None = None) -> Requests:
     records, start = np.zeros(file.num_rows, _RECORD), 0
     tags: dict[str, int] = {}
-    for rows in read_batches(file, [*METRIC_COLUMNS, *_IDS, "tag", "output_hash"]):
+    for rows in read_batches(file, [*METRIC_COLUMNS, *_IDS, "pass", "stamp_error_ns", "tag", "output_hash"]):
         part, start = records[start : start + len(rows)], start + len(rows)
         for name in _IDS:
             part[name] = rows.integers(name)
@@ -41,6 +42,7 @@ def load_requests(file: TraceFile, slo: Slo | None = None) -> Requests:
             part[name] = rows[name]
         for name in (*_DERIVED, "ok", "failed"):
             part[name] = getattr(rows, name)
+        part["pass"], part["stamp_error"] = rows.passes, rows["stamp_error_ns"] / MS
         part["good"] = rows.meets(slo) if slo else False
         labels, codes = rows.labels("tag")
         part["tag"] = np.array([tags.setdefault(NO_TAG if tag is None else tag, len(tags)) for tag in labels])[codes]

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from replay import units
-from replay.errors import InputError
+from replay.errors import InputError, setting
 
 _EXAMPLE = "ttft=500ms,tpot=50ms,e2e=10s"
 _FIELDS = {"ttft": "ttft_ms", "tpot": "tpot_ms", "e2e": "e2e_ms", "e2el": "e2e_ms"}
@@ -22,20 +22,22 @@ class Slo:
     @classmethod
     def parse(cls, text: str) -> Self:
         if not isinstance(text, str):
-            raise InputError(f"`slo` must be text, such as {_EXAMPLE!r}.")
+            raise InputError(f"{setting('slo')} must be text, such as {_EXAMPLE!r}.")
         limits: dict[str, float] = {}
         for part in text.lower().split(","):
             name, _, value = (piece.strip() for piece in part.partition("="))
             if name not in _FIELDS:
-                raise InputError(f"--slo {text!r}: {name!r} is not ttft, tpot or e2e. Write it as {_EXAMPLE}.")
+                raise InputError(f"{setting('slo', text)}: {name!r} is not ttft, tpot or e2e. Write it as {_EXAMPLE}.")
             if _FIELDS[name] in limits:
-                raise InputError(f"--slo {text!r} limits {name} twice. Keep one.")
+                raise InputError(f"{setting('slo', text)} limits {name} twice. Keep one.")
             try:
                 limit_ms = round(units.seconds(value, needs_unit=True) * 1000, 9)
             except ValueError:
                 limit_ms = 0
             if not 0 < limit_ms < math.inf:
-                raise InputError(f"--slo {text!r}: {name} needs a time above zero with its unit, as in {_EXAMPLE}.")
+                raise InputError(
+                    f"{setting('slo', text)}: {name} needs a time above zero with its unit, as in {_EXAMPLE}."
+                )
             limits[_FIELDS[name]] = limit_ms
         return cls(**limits)
 

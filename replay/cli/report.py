@@ -7,8 +7,8 @@ import typer
 
 from replay import units
 from replay.cli.console import print_json, say
-from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, Slo, option
-from replay.errors import InputError
+from replay.cli.flags import MAIN, OUTPUT, Force, Html, Json, Slo, option, share
+from replay.errors import InputError, ReplayError
 from replay.trace.output import atomic_output, check_output
 
 if TYPE_CHECKING:
@@ -24,6 +24,12 @@ def report(
     window: Annotated[
         str | None, option(MAIN, "START,END", "The steady window, in seconds. Default: all but ramp-up and drain.")
     ] = None,
+    attainment: Annotated[
+        str | None, option(MAIN, "SHARE", "Exit 1 if fewer requests than this meet the SLO, such as 99%.")
+    ] = None,
+    percentiles: Annotated[
+        str | None, option(OUTPUT, "50,99.9", "The percentiles to show. JSON gains them too.", "--percentiles")
+    ] = None,
     json: Json = False,
     html: Html = None,
     csv: Annotated[Path | None, option(OUTPUT, "FILE", "Also write one line a request.")] = None,
@@ -31,7 +37,12 @@ def report(
 ) -> None:
     """Show a result's latency, throughput and warnings."""
     check_outputs([html, csv], force)
-    show_report(result, json, slo, html, csv, window)
+    if attainment is not None and slo is None:
+        raise InputError("--attainment is the share of requests that must meet an SLO. Add one, like --slo ttft=500ms.")
+    least = None if attainment is None else share("--attainment", attainment)
+    shown = show_report(result, json, slo, html, csv, window, percentiles)
+    if least is not None:
+        _gate(shown, least)
 
 
 def show_report(
@@ -41,22 +52,23 @@ def show_report(
     html: Path | None = None,
     csv: Path | None = None,
     window: str | None = None,
+    percentiles: str | None = None,
 ) -> "Report":
     """Writes the files, which `check_outputs` has allowed, and then prints."""
     from replay.analyze import slo as slos
     from replay.analyze.batch import read_batches
-    from replay.analyze.charts import run_charts
+    from replay.analyze.distribution import parse_percentiles
     from replay.analyze.report import report_on
     from replay.analyze.runs import open_runs
     from replay.render.csv import CSV_COLUMNS, write_csv
     from replay.render.report import print_report
-    from replay.render.report_page import report_page
     from replay.render.terminal import print_caveats
 
     window_s = None if window is None else _parse_window(window)
-    report = report_on(result, None if slo is None else slos.Slo.parse(slo), window_s)
+    quantiles = {} if percentiles is None else parse_percentiles(percentiles)
+    report = report_on(result, None if slo is None else slos.Slo.parse(slo), window_s, quantiles)
     if html:
-        write_text(html, report_page(report, run_charts(open_runs(result))))
+        write_text(html, _page(report, [*quantiles]))
     if csv:
         with atomic_output(csv) as temporary, temporary.open("w", encoding="utf-8", newline="") as out:
             write_csv(out, {file.path.name: read_batches(file, CSV_COLUMNS) for file in open_runs(result)}, report.slo)
@@ -64,10 +76,34 @@ def show_report(
         print_json(report.as_json())
         print_caveats(report.findings.warnings, report.findings.notes)
     else:
-        print_report(report)
+        print_report(report, [*quantiles])
     for path in filter(None, (html, csv)):
         say(f"Wrote {path}")
     return report
+
+
+def _page(report: "Report", percentiles: list[str]) -> str:
+    from replay.analyze.charts import run_charts, slowest_conversation
+    from replay.analyze.requests import load_requests
+    from replay.analyze.runs import open_runs
+    from replay.render.report_page import report_page
+
+    files = open_runs(report.path)
+    requests = load_requests(files[0])
+    conversation = slowest_conversation(files[0], requests) if report.phases else None
+    return report_page(report, run_charts(files, requests), conversation, percentiles)
+
+
+def _gate(report: "Report", least: float) -> None:
+    from replay.analyze.caveats import Code
+    from replay.render.table import percent
+
+    met = f"{percent(report.figures.attainment)} of the requests met {report.slo}, and {least * 100:.10g}% must"
+    if report.findings.has(Code.PARTIAL):
+        raise ReplayError(f"The gate failed: the run was cut short. Until then, {met}.")
+    if round(report.figures.attainment or 0, 12) < least:
+        raise ReplayError(f"The gate failed: {met}.")
+    say(f"The gate passed: {met}.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -15,10 +15,11 @@ from replay.printable import printable
 _STORED = (
     *("request_id", "session_id", "turn", "tag", "model", "status", "http_status", "finish_reason", "error"),
     *("input_tokens", "output_tokens", "server_input_tokens", "server_output_tokens", "cached_tokens"),
+    *("reasoning_tokens", "agent", "url", "pass"),
 )
 CSV_COLUMNS = (*_STORED, *METRIC_COLUMNS)
 _TIMES = ("scheduled", "sent", "end")
-_LATENCIES = ("wait", "lag", "ttft", "tpot", "e2el")
+_LATENCIES = ("wait", "lag", "ttft", "ttfa", "tpot", "e2el")
 
 
 def write_csv(out: TextIO, runs: Mapping[str, Iterable[Batch]], slo: Slo | None) -> None:
@@ -29,12 +30,12 @@ def write_csv(out: TextIO, runs: Mapping[str, Iterable[Batch]], slo: Slo | None)
     writer.writerow(["run", *header, *(["meets_slo"] if slo else [])])
     for run, batches in runs.items():
         for rows in batches:
-            writer.writerows(zip([_text(run)] * len(rows), *_columns(rows, slo), strict=True))
+            writer.writerows(zip([as_text(run)] * len(rows), *_columns(rows, slo), strict=True))
 
 
 def _columns(rows: Batch, slo: Slo | None) -> Iterable[list[Any]]:
     for name in _STORED:
-        yield [_text(value) if isinstance(value, str) else value for value in rows.batch[name].to_pylist()]
+        yield [as_text(value) if isinstance(value, str) else value for value in rows.batch[name].to_pylist()]
     yield rows.events.tolist()
     yield from (_decimals(rows[f"{name}_ns"] / 1e9, 9) for name in _TIMES)
     yield from (_decimals(getattr(rows, name), 6) for name in _LATENCIES)
@@ -46,7 +47,7 @@ def _decimals(values: Floats, digits: int) -> list[float | None]:
     return [None if math.isnan(value) else value for value in values.round(digits).tolist()]
 
 
-def _text(value: str) -> str:
+def as_text(value: str) -> str:
     """An apostrophe keeps a spreadsheet from taking text for a formula, a number, a date or a truth value."""
     text = printable(value)
     start = text.lstrip()[:1]

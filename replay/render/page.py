@@ -22,13 +22,20 @@ def document(title: str, parts: Iterable[str]) -> str:
     return template.substitute(title=_escape(title), body="\n".join(parts), plotly=get_plotlyjs())
 
 
-def opening(kind: str, conclusion: str, warnings: Iterable[Caveat]) -> str:
-    boxes = (_tag("p", f"{_text('b', each.code)} {_prose(each.message)}", "warning") for each in warnings)
-    return _text("p", f"replay {kind}", "kind") + _text("h1", conclusion) + "".join(boxes)
+def opening(kind: str, conclusion: str, caveats: Iterable[Caveat]) -> str:
+    return _text("p", f"replay {kind}", "kind") + _text("h1", conclusion) + warnings(caveats)
+
+
+def warnings(caveats: Iterable[Caveat]) -> str:
+    return "".join(_tag("p", f"{_text('b', each.code)} {_prose(each.message)}", "warning") for each in caveats)
 
 
 def facts(lines: Mapping[str, str]) -> str:
     return _tag("dl", "".join(_text("dt", label) + _text("dd", text) for label, text in lines.items()))
+
+
+def lead(text: str) -> str:
+    return _tag("p", _prose(text))
 
 
 def notes(lines: Iterable[str]) -> str:

@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.charts import CHARTED_LATENCIES, RunCharts, Sample
+from replay.analyze.charts import CHARTED_LATENCIES, RunCharts, Sample, Waterfall
+from replay.analyze.metrics import Floats
 from replay.analyze.report import Steady
+from replay.analyze.requests import Records
 from replay.printable import printable
 
 Json = dict[str, Any]
 
 BLUE, ORANGE, GREY, RED, GREEN = "#2f6fde", "#e8850c", "#8a94a3", "#d23b3b", "#1a8f52"
-_PALETTE = (BLUE, ORANGE, GREEN, "#8e55d1", "#12a3b4", "#c94f9c", "#8a6d3b")
+PALETTE = (BLUE, ORANGE, GREEN, "#8e55d1", "#12a3b4", "#c94f9c", "#8a6d3b")
 _PANELS = {  # an axis title, then its series and their names: the first is solid, the second dotted
     "in flight": {"in_flight": "in flight"},
     "tokens/s": {"output_throughput": "output tokens/s"},
+    "input tokens/s": {"input_throughput": "input tokens/s"},
+    "E2E, ms": {"median_e2el": "median", "p99_e2el": "p99"},
     "TTFT, ms": {"median_ttft": "median", "p99_ttft": "p99"},
     "TPOT, ms": {"median_tpot": "median", "p99_tpot": "p99"},
     "failures/s": {"failures": "failures/s"},
@@ -79,21 +83,48 @@ def over_time(sides: Mapping[str, RunCharts], steady: Steady | None = None) -> P
 
 
 def timeline(sample: Sample) -> Plot:
-    records = sample.records
-    due, sent, first, end = (records[f"{name}_ns"] / 1e9 for name in ("scheduled", "sent", "first_token", "end"))
-    ok = records["ok"]
+    y = {"autorange": "reversed", "showticklabels": False, "showgrid": False, "title": {"text": "in order of sending"}}
+    layout = {"barmode": "overlay", "showlegend": True, "xaxis": axis_of("seconds from the start"), "yaxis": y}
+    shown = len(sample.records)
+    caption = f"A sample: the {shown:,} of {sample.of:,} requests that were sent around the slowest to answer."
+    return Plot("Request timeline", _bars(sample.records), layout, caption if shown < sample.of else "", 400)
+
+
+def waterfall(conversation: Waterfall) -> Plot:
+    records, agents = conversation.calls.records, conversation.agents
+    names = [f"turn {turn}" for turn in records["turn"]]
+    if len(set(agents)) > 1:
+        names = [plain_label(f"{agent[:30]}, {name}") for agent, name in zip(agents, names, strict=True)]
+    y = {"autorange": "reversed", "showgrid": False, "tickvals": [*range(len(names))], "ticktext": names}
+    layout = {"barmode": "overlay", "showlegend": True, "xaxis": axis_of("seconds from its start"), "yaxis": y}
+    caption = "The gaps are thinking and tools."
+    if not conversation.critical.all():
+        caption += " Pale calls ran beside the critical path, and delayed nothing."
+    if len(records) < conversation.calls.of:
+        caption += f" These are the first {len(records):,} of its {conversation.calls.of:,} calls."
+    title = f"The slowest on the server: conversation {records['session_id'][0]}, {conversation.total_ms / 1e3:,.2f} s"
+    bars = _bars(records, records["scheduled_ns"][0], np.where(conversation.critical, 1, 0.35))
+    return Plot(title, bars, layout, caption, 110 + 15 * len(records))
+
+
+def _bars(records: Records, origin_ns: float = 0, opacity: Floats | None = None) -> list[Json]:
+    """A line for each request, with a bar for each of its stages."""
+    stages = ("scheduled_ns", "sent_ns", "first_token_ns", "end_ns")
+    due, sent, first, end = ((records[name] - origin_ns) / 1e9 for name in stages)
+    ok, opacity = records["ok"], np.ones(len(records)) if opacity is None else opacity
     phases = {
         "wait": (due, sent, sent > due, GREY),
-        "to first token": (sent, np.fmin(first, end), ok, ORANGE),
+        "to first token": (sent, first, ok & (first >= sent), ORANGE),
         "streaming": (first, end, ok & (end > first), BLUE),
+        "to reply": (sent, end, ok & np.isnan(first), BLUE),
         "failed or interrupted": (sent, end, ~ok, RED),
     }
-    data = [
+    return [
         {
             "type": "bar",
             "orientation": "h",
             "name": name,
-            "marker": {"color": colour, "line": {"width": 0}},
+            "marker": {"color": colour, "line": {"width": 0}, "opacity": opacity[rows].tolist()},
             "y": np.flatnonzero(rows).tolist(),
             "base": values_of(start[rows]),
             "x": values_of((stop - start)[rows]),
@@ -104,28 +135,38 @@ def timeline(sample: Sample) -> Plot:
         for name, (start, stop, rows, colour) in phases.items()
         if rows.any()
     ]
-    y = {"autorange": "reversed", "showticklabels": False, "showgrid": False, "title": {"text": "in order of sending"}}
-    layout = {"barmode": "overlay", "showlegend": True, "xaxis": axis_of("seconds from the start"), "yaxis": y}
-    caption = f"A sample: the {len(records):,} of {sample.of:,} requests that were sent around the slowest first token."
-    return Plot("Request timeline", data, layout, caption if len(records) < sample.of else "", 400)
+
+
+def shares(title: str, parts: Mapping[str, float]) -> Plot:
+    """One bar, cut into parts that are given in ms."""
+    data = [
+        {"type": "bar", "orientation": "h", "name": name, "x": [ms / 1e3], "marker": {"color": colour}}
+        | {"text": f"{ms / sum(parts.values()):.0%}", "insidetextanchor": "middle", "textposition": "inside"}
+        | {"hovertemplate": "%{x:,.3f} s"}
+        for (name, ms), colour in zip(parts.items(), ("#c9d1dc", GREY, ORANGE, BLUE), strict=True)
+        if ms > 0
+    ]
+    layout = {"barmode": "stack", "xaxis": axis_of("seconds"), "yaxis": {"visible": False}, "showlegend": True}
+    layout |= {"legend": {"traceorder": "normal"}, "uniformtext": {"mode": "hide", "minsize": 11}}
+    return Plot(title, data, layout, height=130)
 
 
 def ttft_by_prompt(sides: Mapping[str, RunCharts]) -> Plot:
     """Coloured by side, or for a single run by tag."""
     groups = {name: (side.points.records, _colour(name)) for name, side in sides.items()}
     first = next(iter(sides.values()))
-    if len(sides) == 1 and 1 < len(first.tags) <= len(_PALETTE):
+    if len(sides) == 1 and 1 < len(first.tags) <= len(PALETTE):
         records = first.points.records
-        groups = {tag: (records[records["tag"] == index], _PALETTE[index]) for index, tag in enumerate(first.tags)}
+        groups = {tag: (records[records["tag"] == index], PALETTE[index]) for index, tag in enumerate(first.tags)}
     hover = "request %{customdata}: %{x:,} tokens, %{y:,.1f} ms"
     data = [
-        points_of(name, records["tokens_in"], records["ttft"], colour, records["request_id"], hover)
+        points_of(name, records["tokens_in"], records[first.first], colour, records["request_id"], hover)
         for name, (records, colour) in groups.items()
         if len(records)
     ]
-    lengths, ttfts = ([records[field] for records, _ in groups.values()] for field in ("tokens_in", "ttft"))
-    layout = {"xaxis": axis_of("prompt tokens", lengths), "yaxis": axis_of("TTFT, ms", ttfts)}
-    return Plot("TTFT against prompt length", data, layout, sample_caption(first.points), 400)
+    lengths, ttfts = ([records[field] for records, _ in groups.values()] for field in ("tokens_in", first.first))
+    layout = {"xaxis": axis_of("prompt tokens", lengths), "yaxis": axis_of(f"{first.first.label}, ms", ttfts)}
+    return Plot(f"{first.first.label} against prompt length", data, layout, sample_caption(first.points), 400)
 
 
 def _colour(side: str) -> str:
@@ -136,7 +177,7 @@ def values_of(values: Any) -> list[float | None]:
     return [None if np.isnan(value) else round(value, 6) for value in np.asarray(values, float).tolist()]
 
 
-def _label(text: str) -> str:
+def plain_label(text: str) -> str:
     """plotly.js reads tags in every label, and understands these entities."""
     return html.escape(printable(text), quote=False)
 
@@ -144,7 +185,7 @@ def _label(text: str) -> str:
 def line_of(name: str, x: Any, y: Any, colour: str, dash: str = "solid", **more: Any) -> Json:
     line = {"color": colour, "width": 2 if dash == "solid" else 1.3, "dash": dash}
     return {
-        "name": _label(name),
+        "name": plain_label(name),
         "x": values_of(x),
         "y": values_of(y),
         "mode": "lines",
@@ -156,7 +197,13 @@ def line_of(name: str, x: Any, y: Any, colour: str, dash: str = "solid", **more:
 def points_of(name: str, x: Any, y: Any, colour: str, ids: Any, hover: str) -> Json:
     marker = {"color": colour, "size": 6 if len(x) < 500 else 4, "opacity": 0.6}
     details = {"customdata": [str(each) for each in ids.tolist()], "hovertemplate": hover}
-    return {"name": _label(name), "x": values_of(x), "y": values_of(y), "mode": "markers", "marker": marker} | details
+    return {
+        "name": plain_label(name),
+        "x": values_of(x),
+        "y": values_of(y),
+        "mode": "markers",
+        "marker": marker,
+    } | details
 
 
 def axis_of(title: str, series: Iterable[Any] = ()) -> Json:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
-from replay.trace.schema import RESULT_SCHEMA
+from replay.trace.schema import KNOWN_FIELDS, RESULT_SCHEMA
 
 
 def ns(ms):
@@ -51,6 +51,12 @@ def row(i, *, due=None, wait=0.0, lag=0.0, ttft=100.0, gap=10.0, tokens=20, at=N
     } | columns
 
 
+def whole(i, ms, tokens):
+    """A reply that was not streamed. With no tokens, an embedding."""
+    none = {} if tokens else dict.fromkeys(["server_output_tokens", "cached_tokens", "finish_reason"])
+    return row(i, at=[], ttft=ms, tokens=tokens, last_token_ns=ns(100 * i + ms), **none)
+
+
 def failed(i, status="http_error", **columns):
     nothing = dict.fromkeys(["finish_reason", "server_input_tokens", "server_output_tokens", "cached_tokens"])
     return row(i, at=[], status=status, **{"http_status": 500, "error": "it broke", **nothing, **columns})
@@ -63,7 +69,9 @@ def unsent(i, **columns):
 
 def write(path, rows, metadata=None):
     path.parent.mkdir(exist_ok=True)
-    table = pa.Table.from_pylist(list(rows), RESULT_SCHEMA)
+    rows = list(rows)
+    used = {*RESULT_SCHEMA.names, *(name for each in rows for name in each)}
+    table = pa.Table.from_pylist(rows, pa.schema([field for name, field in KNOWN_FIELDS.items() if name in used]))
     pq.write_table(table.replace_schema_metadata(metadata and {"replay": json.dumps(metadata)}), path)
     return path
 

@@ -14,7 +14,7 @@ from replay.analyze.slo import Slo
 from replay.errors import InputError
 from replay.trace.journal import Record
 from replay.trace.read import TraceFile
-from tests.analyze.results import failed, row, summarize, unsent, varied, write
+from tests.analyze.results import failed, ns, row, summarize, unsent, varied, whole, write
 from tests.support import write_trace
 
 
@@ -126,7 +126,7 @@ def test_an_slo_is_read_in_any_unit_and_printed_back():
 
 @pytest.mark.parametrize("text", ["", "ttft", "ttft=500", "ttft=0ms", "ttft=-1s", "itl=5ms", "e2e=1s,e2el=2s"])
 def test_a_bad_slo_is_refused(text):
-    with pytest.raises(InputError, match="--slo"):
+    with pytest.raises(InputError, match="slo="):
         Slo.parse(text)
 
 
@@ -167,7 +167,7 @@ def test_the_steady_window_leaves_out_ramp_up_and_drain(report):
     assert summary["steady"]["output_throughput"] == approx(1000, rel=0.01)
     chosen = report(rows, window_s=(3, 4))["steady"]
     assert (chosen["completed"], chosen["request_throughput"]) == (10, 10)
-    with pytest.raises(InputError, match="--window"):
+    with pytest.raises(InputError, match="window"):
         report(rows, window_s=(50, 60))
 
 
@@ -219,3 +219,70 @@ def test_a_report_loads_no_heavy_library(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_time_to_the_first_answer_leaves_out_replies_that_only_reasoned(report):
+    summary = report([row(0, first_answer_ns=ns(250)), row(1, first_answer_ns=None)])
+    assert (summary["median_ttft_ms"], summary["median_ttfa_ms"], summary["samples"]["ttfa"]) == (100, 250, 1)
+    assert "1 of 2 replies were all reasoning" in summary["notes"][0]
+
+
+def test_the_hit_rate_stands_beside_the_ideal_by_turn_too(report):
+    later = {"turn": 1, "input_tokens": 300, "prefix_tokens": 100, "cached_tokens": 60}
+    summary = report([row(0), row(1, cached_tokens=None), row(2, session_id=0, **later), failed(3)])
+    assert (summary["cache_hit_rate"], summary["ideal_cache_hit_rate"]) == (60 / 500, 100 / 500)
+    turns = {turn: (each["cache_hit_rate"], each["ideal_cache_hit_rate"]) for turn, each in summary["by_turn"].items()}
+    assert turns == {"0": (0, 0), "1": (60 / 300, 100 / 300)}
+    unknown = report([row(0, cached_tokens=None, prefix_tokens=None)])
+    assert unknown["cache_hit_rate"] is unknown["ideal_cache_hit_rate"] is None
+
+
+@pytest.mark.parametrize("tokens", [20])
+def test_a_reply_that_is_not_streamed_has_an_e2e_and_rates_and_nothing_made_up(report, tokens):
+    summary = report([whole(i, 100 + 100 * (i % 2), tokens) for i in range(100)], slo="e2e=150ms")
+    assert (summary["mean_e2el_ms"], summary["slo_attainment"], summary["warnings"]) == (150, 0.5, [])
+    assert summary["mean_ttft_ms"] is summary["mean_tpot_ms"] is summary["mean_itl_ms"] is None
+    for figures in summary, summary["steady"]:
+        assert (figures["input_throughput"], figures["output_throughput"]) == approx((1000, 10 * tokens), rel=0.03)
+
+
+def test_a_limit_that_cannot_be_judged_is_named(report):
+    assert "TPOT" in report([whole(0, 100, 20)], slo="tpot=1ms")["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("load", "rate", "most"),
+    [({}, 10, None), ({"speed": 2, "max_in_flight": 9}, 20, 9), ({"rate": 3}, 3, None), ({"concurrency": 2}, "inf", 2)],
+)
+def test_the_set_up_has_the_keys_of_vllm(tmp_path, load, rate, most):
+    metadata = {"settings": {"model": "m", "load": load}, "started_unix_ns": 1_700_000_000 * 10**9}
+    summary = summarize(write(tmp_path / "r", varied(11), metadata))
+    keys = "num_prompts", "model_id", "request_rate", "max_concurrency", "date"
+    assert [summary[key] for key in keys] == [11, "m", rate, most, "20231114-221320"]
+
+
+def fleet(seed, odd_one):
+    """Three replicas whose requests vary widely. `odd_one` changes the rows of the last."""
+    ttfts = np.random.default_rng(seed).lognormal(4.5, 0.6, 300)
+    rows = [row(i, ttft=ttft, url=f"http://r{i % 3}") for i, ttft in enumerate(ttfts)]
+    return [odd_one(i, ttfts[i]) | {"url": "http://r2"} if i % 3 == 2 else each for i, each in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "said"),
+    [
+        (lambda i, ttft: row(i, ttft=2 * ttft), "median TTFT"),
+        (lambda i, ttft: row(i, ttft=ttft, gap=14), "median TPOT is 14.0 ms, against 10.0"),
+        (lambda i, ttft: failed(i) if i >= 150 else row(i, ttft=ttft), "50% of its requests failed"),
+    ],
+)
+def test_a_replica_that_stands_out_is_named(report, odd_one, said):
+    summary = report(fleet(0, odd_one))
+    message = {each["code"]: each["message"] for each in summary["warnings"]}["uneven_replicas"]
+    assert message.startswith("http://r2 stands out") and said in message and "r0" not in message
+    assert [each["completed"] + each["failed"] for each in summary["by_url"].values()] == [100] * 3
+
+
+def test_replicas_that_differ_by_chance_are_not_named(report):
+    for seed in range(10):
+        assert report(fleet(seed, lambda i, ttft: row(i, ttft=ttft))[: 20 + 30 * seed])["warnings"] == []

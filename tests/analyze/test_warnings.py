@@ -77,7 +77,6 @@ WARNED = {
     "half the tokens had no text": ("silent_tokens", run(lambda i: ending(i, 200, events=20))),
     "nothing came": ("length_mismatch no_usage", run(at=[], server_output_tokens=None, finish_reason=None)),
     "a stall of sends": ("client_lag", run(lambda i: {"lag": 200 * (i == 7)}, ttft=9000)),
-    "the tail of a stall": ("client_lag", run(lambda i: {"lag": 70 * (i == 7)})),
     "a stall of reads": ("client_lag", run(lambda i: {"stamp_error": 190 if i == 7 else 1})),
     "a stall before a failure": ("errors client_lag", [*run(), failed(200, lag=200)]),
     "frequent late sends": ("client_lag", run(lambda i: {"lag": 40 * (i % 20 == 0)})),
@@ -188,3 +187,15 @@ def test_tokens_that_share_events_get_a_note(tmp_path):
 def test_a_reply_of_no_tokens_misses_the_slo(tmp_path):
     rows = [row(0), row(1, at=[], server_output_tokens=1), row(2, at=[], server_output_tokens=None)]
     assert summarize(write(tmp_path / "r", rows), slo="ttft=1s")["slo_attainment"] == 2 / 3
+
+
+@pytest.mark.parametrize(
+    ("client", "said"),
+    [
+        ({"proxy": True}, "a proxy"),
+        ({"unstamped_reads": 7}, "7 reads had no time"),
+        ({"transport": "aiohttp"}, "0.5 ms"),
+    ],
+)
+def test_what_stood_between_the_server_and_the_stamps_is_noted(tmp_path, client, said):
+    assert said in summarize(write(tmp_path / "r", run(), {"client": client}))["notes"][0]

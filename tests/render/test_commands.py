@@ -3,14 +3,15 @@ import json
 import re
 
 import pytest
+from pytest import approx
 
 from replay.analyze.diff import diff
 from replay.cli.report import show_report
 from replay.render.diff import print_diff
 from replay.render.markdown import diff_markdown
 from replay.render.table import number, percent
-from tests.analyze.results import failed, row, summarize, varied, write
-from tests.support import cli, write_trace
+from tests.analyze.results import failed, row, summarize, varied, whole, write
+from tests.support import cli, start_cli, write_trace
 
 HOSTILE = "[red]x[/red] \x1b[2J <b>|@someone"
 
@@ -47,6 +48,8 @@ def test_bad_input_exits_2_with_its_cure(sides, hostile, tmp_path):
         (["report", write_trace(tmp_path / "trace.parquet", 1)], "replay run"),
         (["report", tmp_path / "empty"], "holds no result"),
         (["report", hostile, "--window", "soon"], "START,END"),
+        (["report", hostile, "--attainment", "99%"], "--slo"),
+        (["report", hostile, "--percentiles", "50,nan"], "between 0 and 100"),
         (["report", hostile, "--html", taken], "--force"),
         (["report", hostile, "--csv", hostile, "--force"], "another name"),
     ]:
@@ -94,3 +97,43 @@ def test_csv_has_every_request_and_keeps_text_as_text(tmp_path):
     assert [each["tag"] for each in good] == ["'=SUM(A1)", "'@x", "'007", "'1-2", 'a,"b"\nc', "é"]
     assert [float(good[0][name]) for name in ("wait_ms", "ttft_ms", "tpot_ms", "meets_slo")] == [5, 100, 10, 1]
     assert (bad["error"], bad["ttft_ms"], bad["meets_slo"]) == ("' -2+3", "", "0")
+
+
+def test_attainment_gates_on_the_slo_and_a_run_that_was_cut_short_cannot_pass(tmp_path):
+    rows = [row(i, ttft=100 + 900 * (i < 3)) for i in range(100)]
+    gate = "report", write(tmp_path / "whole.parquet", rows), "--slo", "ttft=500ms", "--attainment"
+    assert "passed" in cli(*gate, "97%").stderr
+    done = cli(*gate, "0.98", "--json", expect=1)
+    assert json.loads(done.stdout)["slo_attainment"] == 0.97 and "97.0% of the requests met" in done.stderr
+    write(gate[1], [*rows, failed(100, "interrupted")])
+    assert "cut short" in cli(*gate, "50%", expect=1).stderr.splitlines()[-1]
+
+
+def test_chosen_percentiles_are_shown_and_added_to_the_json(tmp_path):
+    result = write(tmp_path / "result.parquet", [row(i, ttft=i, gap=i) for i in range(1, 102)])
+    summary = json.loads(cli("report", result, "--percentiles", "p99.9, 25", "--json").stdout)
+    assert [summary[key] for key in ("p25_ttft_ms", "p25_itl_ms", "p99.9_ttft_ms", "p90_ttft_ms")] == [
+        26,
+        26,
+        approx(100.9),
+        91,
+    ]
+    assert "p99.9_ttft_ms" in summary["weak"] and "p25_ttft_ms" not in summary["weak"]
+    assert re.search(r"mean +p25 +p99.9 +max", cli("report", result, "--percentiles", "25,99.9").stdout)
+
+
+@pytest.mark.parametrize(("tokens", "absent"), [(20, "TTFT|TPOT|ITL")])
+def test_replies_that_are_not_streamed_leave_no_empty_rows(tmp_path, capsys, tokens, absent):
+    rows = [whole(i, 300, tokens) | {"tag": "ab"[i % 2]} for i in range(60)]
+    show_report(write(tmp_path / "result.parquet", rows), False, html=tmp_path / "page.html")
+    out, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
+    assert "E2E" in out and not re.search(f"{absent}| - ", out.partition("\n")[2].replace("Without", ""))
+    assert not re.search("TTFT|TPOT", page[page.index("<main>") : page.index("</main>")])
+
+
+def test_files_are_written_though_nobody_reads_the_output(hostile, tmp_path):
+    process = start_cli("report", hostile, "--csv", tmp_path / "rows.csv")
+    process.stdout.close()
+    assert "Traceback" not in process.stderr.read()
+    process.wait()
+    assert len((tmp_path / "rows.csv").read_text().splitlines()) == 32

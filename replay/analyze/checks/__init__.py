@@ -1,10 +1,8 @@
-"""Why a run's figures may not be true. Each check reads the rows once and then gives its warnings."""
+"""Why a run's figures may not be true. A check is given the rows once, and then `report` asks for its warnings."""
 
-from collections.abc import Iterator
 from typing import Protocol
 
 from replay.analyze.batch import Batch
-from replay.analyze.caveats import Caveat
 
 
 class Check(Protocol):
@@ -13,5 +11,3 @@ class Check(Protocol):
         """What it reads besides the columns of the metrics."""
 
     def add(self, rows: Batch) -> None: ...
-
-    def warnings(self) -> Iterator[Caveat]: ...

@@ -27,7 +27,7 @@ class CacheState(StrEnum):
 class Cache:
     """Judges first turns only: a later turn may rightly hit the reply before it, which `prefix_tokens` leaves out."""
 
-    columns = ("cached_tokens", "prefix_tokens")
+    columns = ()
 
     def __init__(self, run: RunMetadata) -> None:
         self._avoided, self._compiled = run.server.fresh_cache, run.stored.get("recipe")
@@ -44,6 +44,7 @@ class Cache:
         hit = judged & (excess > np.clip(new / 2, _CHANCE_TOKENS, _BLOCK_TOKENS))
         found = {
             "reported": cached >= 0,
+            "generating": rows["output_tokens"] != 0,
             "judged": judged,
             "reuse_unknown": judged & np.isnan(rows["prefix_tokens"]),
             "hits": hit,
@@ -65,7 +66,7 @@ class Cache:
         )
 
     def notes(self) -> list[str]:
-        if self.state != CacheState.UNKNOWN:
+        if self.state != CacheState.UNKNOWN or not self._counts["generating"]:
             return []
         if not self._counts["reported"]:
             why = "the server did not report `cached_tokens`"

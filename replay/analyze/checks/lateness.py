@@ -13,19 +13,18 @@ import numpy as np
 from replay.analyze.batch import Batch
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.metrics import MS, Floats
-from replay.trace.metadata import RunMetadata
+from replay.trace.metadata import ClientInfo, RunMetadata
 
-# Lateness in three sizes. The smaller it is, the more requests it must touch to matter.
-_STALL_MS = 100  # or half that, where it is large beside the request's own latencies
+# How late the client may be, and for what share of the requests, before it moves their latencies. Whether it moved
+# the load is another question, and the load check's.
+_STALL_MS = 100  # for none
 _HICCUP_MS, _HICCUP_SHARE = 20, 0.01  # any busy machine is late by less than this now and then
-_CALM_MS, _CALM_SHARE = 4, 0.25  # `stamp_error_ns` is a bound, and comes near this in a perfect run
-_STEADY_SHARE = 0.9  # for reads, since a reply's bound is the worst of all its events
-_FEWEST_EPISODES = 5  # of small lateness, before it is a habit
+_CALM_MS, _CALM_SHARE = 4, 0.9  # `stamp_error_ns` is a bound, and comes near this in a perfect run
 _SHARE_OF_TTFT = 0.05  # less than this moves no verdict
 _MERGED_SHARE = 0.2  # of all gaps
 
 _BURST_SHARE = 0.1  # of the replies long enough to tell
-_FEWEST_TOKENS = 4
+_FEWEST_TO_TELL = 4  # tokens, events or episodes
 _TOKENS_AT_ONCE = 16  # more than speculative decoding or a stream interval puts in one event
 _TARGET_BUSY = 0.5  # of a core, for each worker
 
@@ -36,39 +35,33 @@ class Lateness:
     def __init__(self, run: RunMetadata) -> None:
         self._client = run.client
         self._counts: Counter[str] = Counter()
-        self._worst_lag_ms = self._worst_stamp_ms = self._streaming_ms = 0.0
-        self._first_ns, self._last_ns = math.inf, -math.inf
+        self._worst_lag_ms = self._worst_stamp_ms = 0.0
 
     def add(self, rows: Batch) -> None:
         lag, stamp = np.nan_to_num(rows.lag), np.nan_to_num(rows["stamp_error_ns"]) / MS
         self._worst_lag_ms = lag.max(initial=self._worst_lag_ms)
         self._worst_stamp_ms = stamp.max(initial=self._worst_stamp_ms)
-        self._streaming_ms += np.nansum(rows.e2el)
-        self._first_ns = np.fmin.reduce(rows["sent_ns"], initial=self._first_ns)
-        self._last_ns = np.fmax.reduce(rows["last_token_ns"], initial=self._last_ns)
-
-        felt_ms = np.nan_to_num(rows.ttft) * _SHARE_OF_TTFT
-        late = (lag > np.maximum(felt_ms, _HICCUP_MS)) | (stamp > np.maximum(np.fmin(felt_ms, rows.tpot), _HICCUP_MS))
+        late_ms, felt_ms = np.maximum(lag, stamp), np.nan_to_num(np.fmin(rows.ttft, rows.e2el)) * _SHARE_OF_TTFT
+        felt = (late_ms > felt_ms) | (stamp > rows.tpot)
 
         together = _gaps_near_zero(rows)
         instants = rows.events - together
-        long_enough = rows.ok & (rows.tokens_out >= _FEWEST_TOKENS) & (rows.events > 0)
+        long_enough = rows.ok & (rows.tokens_out >= _FEWEST_TO_TELL) & (rows.events > 0)
         in_bursts = long_enough & (
-            ((together > rows.gaps / 2) & (rows.events >= _FEWEST_TOKENS))
+            ((together > rows.gaps / 2) & (rows.events >= _FEWEST_TO_TELL))
             | (rows.tokens_out >= _TOKENS_AT_ONCE * instants)
             | ((rows.tokens_out > _TOKENS_AT_ONCE / 2) & (instants == 1))
         )
         between_ms = rows.ms("first_token_ns", "last_token_ns") / np.maximum(instants - 1, 1)
         silence_ms = np.where(instants > 1, between_ms, np.minimum(rows.ttft, 2 * _STALL_MS))
         explained = stamp >= silence_ms / 2
-        merged = rows.ok & explained & ((stamp > _CALM_MS) | (instants >= _FEWEST_EPISODES))
+        merged = rows.ok & explained & ((stamp > _CALM_MS) | (instants > _FEWEST_TO_TELL))
 
         found = {
             "started": ~np.isnan(rows["started_ns"]),
-            "stalled": np.maximum(lag, stamp) >= np.where(late, _STALL_MS / 2, _STALL_MS),
-            "late": late,
-            "sent_late": lag > np.maximum(felt_ms, _CALM_MS),
-            "read_late": stamp > np.maximum(felt_ms, _CALM_MS),
+            "stalled": late_ms >= _STALL_MS,
+            "hiccups": felt & (late_ms > _HICCUP_MS),
+            "steadily": late_ms > np.maximum(felt_ms, _CALM_MS),
             "gaps": rows.gaps[rows.ok],
             "merged_gaps": together[merged],
             "merged": merged & (together > 0),
@@ -77,14 +70,28 @@ class Lateness:
         }
         self._counts.update({name: int(values.sum()) for name, values in found.items()})
 
-    def warnings(self) -> Iterator[Caveat]:
+    def notes(self) -> list[str]:
+        client, notes = self._client, []
+        if client.proxy:
+            notes.append("Requests went through a proxy, so its delay is in every figure.")
+        if client.unstamped_reads or client.transport == "aiohttp":
+            which = (
+                f"{client.unstamped_reads:,} reads" if client.unstamped_reads else "With the aiohttp transport, reads"
+            )
+            notes.append(
+                f"{which} had no time from the kernel, and were timed when the client got to them: at most "
+                f"{self._worst_stamp_ms:,.1f} ms late."
+            )
+        return notes
+
+    def warnings(self, mean_in_flight: float) -> Iterator[Caveat]:
         counts = self._counts
-        if touched := self._touched_by_lateness():
+        if touched := self._touched_by_lateness(max(mean_in_flight, 1)):
             yield Caveat(
                 Code.CLIENT_LAG,
                 f"The client fell behind on {touched:,} of {max(counts['started'], touched):,} requests: it sent up to "
                 f"{self._worst_lag_ms:,.1f} ms late and read up to {self._worst_stamp_ms:,.1f} ms late. Latencies may "
-                f"hold that delay, and the load was not quite as scheduled. {self._advice()}",
+                f"hold that delay. {workers_advice(self._client)}",
             )
         if counts["buffered"] >= max(_BURST_SHARE * counts["long_enough"], 1 if counts["long_enough"] < 4 else 2):
             yield Caveat(
@@ -94,34 +101,17 @@ class Lateness:
                 "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or go straight to the server.",
             )
 
-    def _touched_by_lateness(self) -> int:
+    def _touched_by_lateness(self, in_flight: float) -> int:
         """How many requests the client's lateness touched, or 0 if it could not move the figures."""
         counts, started = self._counts, self._counts["started"]
-        # One hiccup touches every open stream, so count in whole sets of them.
-        in_flight = max(self._streaming_ms / max((self._last_ns - self._first_ns) / MS, 1), 1)
+        # One hiccup touches every open stream, so a habit shows only in several whole sets of them.
         matters = {
             "stalled": counts["stalled"] > 0,
-            "late": counts["late"] >= _HICCUP_SHARE * started,
-            "sent_late": counts["sent_late"] >= max(_CALM_SHARE * started, _FEWEST_EPISODES),
-            "read_late": counts["read_late"] >= max(_STEADY_SHARE * started, _FEWEST_EPISODES * in_flight),
+            "hiccups": counts["hiccups"] >= _HICCUP_SHARE * started,
+            "steadily": counts["steadily"] >= max(_CALM_SHARE * started, _FEWEST_TO_TELL * in_flight),
             "merged": counts["merged_gaps"] >= _MERGED_SHARE * counts["gaps"],
         }
         return max((counts[name] for name in matters if matters[name]), default=0)
-
-    def _advice(self) -> str:
-        busy, workers, cores = self._client.busy, max(self._client.workers or 1, 1), self._client.cores
-        if busy is None:
-            return f"The file does not say how busy the client was: try `--workers {2 * workers}` on idle cores."
-        needed = math.ceil(busy * workers / _TARGET_BUSY)
-        if needed <= workers:
-            return (
-                f"It used only {busy:.0%} of a core, so `--workers {workers}` would do: it was stalled. Look for other "
-                "work on its cores (the server too), a CPU limit, swapping or a suspended process."
-            )
-        advice = f"Its busiest worker used {busy:.0%} of a core; `--workers {needed}` would do"
-        if cores and needed > cores:
-            return f"{advice}, which is more than this machine has cores ({cores}): add machines with `--ray`."
-        return f"{advice}."
 
 
 def _gaps_near_zero(rows: Batch) -> Floats:
@@ -130,3 +120,19 @@ def _gaps_near_zero(rows: Batch) -> Floats:
     near_zero = rows.itl < np.repeat(np.clip(pace_ms / 10, 0.05, 0.8), rows.gaps)
     owners = np.searchsorted(np.cumsum(rows.gaps), np.flatnonzero(near_zero), "right")
     return np.bincount(owners, minlength=len(rows)).astype(np.float64)
+
+
+def workers_advice(client: ClientInfo) -> str:
+    busy, workers, cores = client.busy, max(client.workers or 1, 1), client.cores
+    if busy is None:
+        return f"The file does not say how busy the client was: try `--workers {2 * workers}` on idle cores."
+    needed = math.ceil(busy * workers / _TARGET_BUSY)
+    if needed <= workers:
+        return (
+            f"It used only {busy:.0%} of a core, so `--workers {workers}` would do: it was stalled. Look for other "
+            "work on its cores (the server too), a CPU limit, swapping or a suspended process."
+        )
+    advice = f"Its busiest worker used {busy:.0%} of a core; `--workers {needed}` would do"
+    if cores and needed > cores:
+        return f"{advice}, which is more than this machine has cores ({cores}): add machines with `--ray`."
+    return f"{advice}."

@@ -11,7 +11,7 @@ from replay.analyze.batch import Batch
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.metrics import Integers
 from replay.trace.metadata import RunMetadata
-from replay.trace.outcome import Status
+from replay.trace.outcome import Status, StopReason
 
 _MOST_CAUSES = 100
 _MESSAGE_CHARACTERS = 300
@@ -29,7 +29,7 @@ class Failure:
 
 
 class Outcomes:
-    columns = ("session_id", "http_status", "error")
+    columns = ("session_id", "pass", "http_status", "error")
 
     def __init__(self, run: RunMetadata) -> None:
         self.statuses: Counter[str] = Counter()
@@ -43,9 +43,9 @@ class Outcomes:
         self.statuses.update(dict(zip(labels, np.bincount(codes).tolist(), strict=True)))
         if Status.UNSENT in labels:
             later_turns = rows.among("status", Status.UNSENT) & (rows["turn"] > 0)
-            self._unsent_sessions.append(rows.integers("session_id")[later_turns])
+            self._unsent_sessions.append(rows.conversation[later_turns])
         if rows.failed.any():
-            self._failed_sessions.append(rows.integers("session_id")[rows.failed])
+            self._failed_sessions.append(rows.conversation[rows.failed])
             columns = (rows.batch[name].to_pylist() for name in ("status", "http_status", "error"))
             for (failed, *cause), count in Counter(zip(rows.failed.tolist(), *columns, strict=True)).items():
                 if failed:
@@ -60,13 +60,15 @@ class Outcomes:
         if self._causes:
             yield Caveat(Code.ERRORS, self._errors(abandoned))
         interrupted, unsent = self.statuses[Status.INTERRUPTED], self.statuses[Status.UNSENT] - abandoned
-        if self._stopped or interrupted or unsent:
+        ended_as_asked = self._stopped and self._stopped.reason == StopReason.DURATION
+        if interrupted or ((self._stopped or unsent) and not ended_as_asked):
             why = self._stopped and (self._stopped.message or self._stopped.reason or "").rstrip(".")
+            bias = ", which tend to be the quicker ones" if interrupted else ""
             yield Caveat(
                 Code.PARTIAL,
                 f"The run was cut short{f' ({why})' if why else ''}: of {self.statuses.total():,} requests, "
                 f"{interrupted:,} were interrupted and {unsent:,} never sent. The figures cover only those that "
-                "finished, which tend to be the quicker ones. For the whole workload, run it to its end.",
+                f"finished{bias}. For the whole workload, run it to its end.",
             )
 
     def _add_cause(self, count: int, status: str, http_status: int | None, error: str | None) -> None:

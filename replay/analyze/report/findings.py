@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.checks.cache import CacheState
+from replay.analyze.checks.load import Cause
 from replay.analyze.checks.outcomes import Failure
 from replay.trace.metadata import RunMetadata
-from replay.trace.outcome import Status
+from replay.trace.outcome import Status, StopReason
 
 if TYPE_CHECKING:
     from replay.analyze.report.summary import Report
@@ -22,6 +24,7 @@ class Findings:
     statuses: Counter[str]
     errors: list[Failure]
     cache: CacheState
+    shortfalls: frozenset[Cause]  # of the load
     metadata: RunMetadata  # of several runs: the first that was stopped, or else the first
     warnings: list[Caveat]
     notes: list[str]
@@ -34,6 +37,25 @@ class Findings:
     def client_spoilt(self) -> bool:
         """The client was late or failed, so the server is not to blame for all that the figures show."""
         return Status.CLIENT_ERROR in self.statuses or self.has(Code.CLIENT_LAG)
+
+    @property
+    def load_spoilt(self) -> bool:
+        """The client did not send the load that was asked for, though the trace and the server allowed it."""
+        return Cause.CLIENT in self.shortfalls
+
+    @property
+    def broken_off(self) -> bool:
+        """It was stopped by something other than its duration."""
+        return self.metadata.stopped is not None and self.metadata.stopped.reason != StopReason.DURATION
+
+    @property
+    def started(self) -> datetime | None:
+        at_ns = self.metadata.started_unix_ns
+        return datetime.fromtimestamp(at_ns // 10**9, UTC) if at_ns and 0 < at_ns < 2**63 else None
+
+    @property
+    def date(self) -> str | None:
+        return f"{self.started:%Y-%m-%d %H:%M} UTC" if self.started else None
 
     def has(self, code: StrEnum) -> bool:
         return any(warning.code == code for warning in self.warnings)
@@ -68,6 +90,7 @@ def pooled(runs: Sequence["Report"]) -> Findings:
         statuses=sum((each.statuses for each in found), Counter()),
         errors=[Failure(*cause, count) for cause, count in errors.most_common()],
         cache=min((each.cache for each in found), key=list(CacheState).index),
+        shortfalls=frozenset().union(*(each.shortfalls for each in found)),
         metadata=next((each.metadata for each in found if each.metadata.stopped), found[0].metadata),
         warnings=[Caveat(code, message(cases)) for code, cases in warned.items()],
         notes=list(dict.fromkeys(note for each in found for note in each.notes)),

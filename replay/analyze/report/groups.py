@@ -1,45 +1,55 @@
-"""The parts of a run that get figures of their own: each tag, each turn, and the steady window."""
+"""The parts of a run that get figures of their own: each tag, turn, agent and replica, and the steady window."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 import numpy as np
 
 from replay.analyze.batch import NO_TAG, Batch, read_batches
-from replay.analyze.metrics import Floats, Latency, Mask
-from replay.errors import InputError
+from replay.analyze.metrics import MS, Floats, Latency, Mask
+from replay.errors import InputError, setting
 from replay.trace.read import TraceFile
 
-OTHER_TAGS = "(other tags)"
-_MOST_TAGS = 50
+MAIN_AGENT = "(main)"
 _MOST_TURNS = 20
+_MOST_COUNTED = 5000
 
 
 class Grouping(StrEnum):
+    """The value is the column."""
+
     TAG = auto()
     TURN = auto()
+    AGENT = auto()
+    URL = auto()
+
+
+# For each column of text, the name of rows that have none, and how many names get a group before the rest are pooled.
+_LABELS = {Grouping.TAG: (NO_TAG, 50), Grouping.AGENT: (MAIN_AGENT, 20), Grouping.URL: ("(not sent)", _MOST_COUNTED)}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What must be known of a run before its rows can be grouped."""
+    """What must be known of a run before its rows are measured."""
 
     duration_s: float
+    arrival_rate: float  # of the trace, as it was compiled
     window_ns: tuple[float, float] | None = None
-    tags: frozenset[str] = frozenset()
+    names: Mapping[Grouping, frozenset[str | None]] = field(default_factory=dict)
     has_turns: bool = False
 
     def groups(self, rows: Batch) -> Iterator[tuple[Grouping, str, Mask]]:
         """The kind, name and rows of each group that has some."""
-        if self.tags:
-            labels, codes = rows.labels("tag")
-            names = [tag if tag in self.tags else NO_TAG if tag is None else OTHER_TAGS for tag in labels]
+        for kind, known in self.names.items():
+            labels, codes = rows.labels(kind)
+            names = [_LABELS[kind][0] if x is None else x if x in known else f"(other {kind}s)" for x in labels]
             distinct, of_label = np.unique(np.array(names, object), return_inverse=True)
             for index, name in enumerate(distinct):
-                yield Grouping.TAG, name, (of_label == index)[codes]
+                if (kind, name) != (Grouping.URL, _LABELS[Grouping.URL][0]):
+                    yield kind, name, (of_label == index)[codes]
         if self.has_turns:
             turns = np.minimum(rows.integers("turn"), _MOST_TURNS)
             for turn in np.unique(turns):
@@ -53,32 +63,37 @@ class Layout:
 def lay_out(file: TraceFile, window_s: tuple[float, float] | None = None) -> Layout:
     """Unless given, the steady window opens one mean E2E after the first send, by when the server has filled, and
     closes at the last send, when it begins to drain."""
-    first_sent, last_sent, last_end = math.inf, -math.inf, -math.inf
-    e2e_ns, replies, has_turns = 0.0, 0, False
-    tags: Counter[str | None] = Counter()
-    for rows in read_batches(file, ["status", "sent_ns", "last_token_ns", "end_ns", "tag", "turn"]):
+    first_sent = first_arrival = math.inf
+    last_sent = last_end = last_arrival = -math.inf
+    e2e_ns, replies, arrivals, has_turns = 0.0, 0, 0, False
+    counts: dict[Grouping, Counter[str | None]] = {kind: Counter() for kind in _LABELS}
+    for rows in read_batches(file, ["status", "arrival_ns", "pass", "sent_ns", "last_token_ns", "end_ns", *Grouping]):
         first_sent = np.fmin.reduce(rows["sent_ns"], initial=first_sent)
         last_sent = np.fmax.reduce(rows["sent_ns"], initial=last_sent)
         last_end = np.fmax.reduce(rows["end_ns"], initial=last_end)
+        arrived = rows["arrival_ns"][rows.passes == 0]
+        first_arrival, last_arrival = arrived.min(initial=first_arrival), arrived.max(initial=last_arrival)
         e2el = rows.samples(Latency.E2E, rows.ok)
-        e2e_ns, replies = e2e_ns + e2el.sum() * 1e6, replies + len(e2el)
+        e2e_ns, replies, arrivals = e2e_ns + e2el.sum() * MS, replies + len(e2el), arrivals + len(arrived)
         has_turns = has_turns or bool(rows["turn"].any())
-        labels, codes = rows.labels("tag")
-        counts = zip(labels, np.bincount(codes).tolist(), strict=True)
-        tags.update({tag: count for tag, count in counts if tag in tags or len(tags) < 100 * _MOST_TAGS})
-    del tags[None]
+        for kind, seen in counts.items():
+            labels, codes = rows.labels(kind)
+            found = zip(labels, np.bincount(codes).tolist(), strict=True)
+            seen.update({x: n for x, n in found if x is not None and (x in seen or len(seen) < _MOST_COUNTED)})
 
     start, end = first_sent + e2e_ns / max(replies, 1), last_sent
     if window_s:
         start, end = max(window_s[0] * 1e9, first_sent), min(window_s[1] * 1e9, last_end)
         if replies and start >= end:
             raise InputError(
-                f"--window holds none of {file.path}, which ran from {first_sent / 1e9:.2f} s to "
+                f"{setting('window')} holds none of {file.path}, which ran from {first_sent / 1e9:.2f} s to "
                 f"{last_end / 1e9:.2f} s. Choose times between those."
             )
+    span_ns = last_arrival - first_arrival
     return Layout(
         duration_s=float(max(last_end - first_sent, 0) / 1e9),
+        arrival_rate=float((arrivals - 1) / span_ns * 1e9) if span_ns > 0 else math.inf,
         window_ns=(float(start), float(end)) if replies and start < end else None,
-        tags=frozenset(str(tag) for tag, _ in tags.most_common(_MOST_TAGS)),
+        names={kind: frozenset(dict(seen.most_common(_LABELS[kind][1]))) for kind, seen in counts.items() if seen},
         has_turns=has_turns,
     )

@@ -1,6 +1,6 @@
 """The report on a result, or on a folder of repeats."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,37 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
-from replay.analyze.checks import Check
 from replay.analyze.checks.cache import Cache
 from replay.analyze.checks.lateness import Lateness
+from replay.analyze.checks.load import load_warnings, shortfalls
 from replay.analyze.checks.outcomes import Outcomes
 from replay.analyze.checks.prompts import Prompts
 from replay.analyze.checks.replies import Replies
-from replay.analyze.distribution import Statistics, statistics_by_rereading
-from replay.analyze.metrics import Floats, Latency, Mask
-from replay.analyze.report.figures import Collector, Figures, rates_of
+from replay.analyze.distribution import QUANTILES, Quantiles, statistics_of
+from replay.analyze.metrics import Latency
+from replay.analyze.report.figures import Figures
 from replay.analyze.report.findings import Findings, pooled
 from replay.analyze.report.groups import Grouping, Layout, lay_out
+from replay.analyze.report.measure import Groups, Steady, measure
+from replay.analyze.report.replicas import replica_warnings
 from replay.analyze.runs import open_runs, shared_workload
+from replay.analyze.sessions import Phase, session_times
 from replay.analyze.slo import Slo
+from replay.errors import InputError
 from replay.trace.metadata import RunMetadata
 from replay.trace.read import TraceFile
-
-_GAP_COLUMNS = ("status", "chunk_ns")
-_OF_A_GROUP = (Latency.TTFT, Latency.TPOT, Latency.E2E)
-_OF_A_RUN = (*_OF_A_GROUP, Latency.WAIT, Latency.LAG)
-
-Groups = dict[Grouping, dict[str, Figures]]
-
-
-@dataclass(frozen=True)
-class Steady:
-    """Counts and latencies are of the requests sent in the window, and rates of what arrived in it."""
-
-    start_s: float
-    end_s: float
-    figures: Figures
 
 
 @dataclass(frozen=True)
@@ -48,6 +36,8 @@ class Report:
     figures: Figures
     steady: Steady | None
     groups: Groups
+    phases: dict[Phase, float]  # the mean conversation's ms in each; empty unless conversations have several turns
+    arrival_rate: float
     findings: Findings
     runs: Sequence["Report"] = ()  # of a folder, whose own figures pool them
 
@@ -55,7 +45,9 @@ class Report:
         steady = self.steady
         return {
             "path": self.path,
+            **self._set_up(),
             **self.figures.as_json(),
+            "session_split_ms": {phase.value: ms for phase, ms in self.phases.items()} or None,
             "slo": self.slo and str(self.slo),
             **{f"by_{kind}": {name: each.as_json() for name, each in of.items()} for kind, of in self.groups.items()},
             "steady": steady and {"start_s": steady.start_s, "end_s": steady.end_s, **steady.figures.as_json()},
@@ -63,96 +55,99 @@ class Report:
             **({"runs": [run.as_json() for run in self.runs]} if self.runs else {}),
         }
 
+    def _set_up(self) -> dict[str, Any]:
+        """In the words of `vllm bench serve`."""
+        settings, started = self.findings.metadata.settings, self.findings.started
+        load = settings.load
+        rate = math.inf if load.concurrency else load.rate or self.arrival_rate * (load.speed or 1)
+        return {
+            "date": started and f"{started:%Y%m%d-%H%M%S}",
+            "model_id": settings.model,
+            "num_prompts": self.findings.requests,
+            "request_rate": rate if rate < math.inf else "inf",
+            "max_concurrency": load.slots,
+        }
 
-def report_on(result: str | Path, slo: Slo | None = None, window_s: tuple[float, float] | None = None) -> Report:
+
+def report_on(
+    result: str | Path,
+    slo: Slo | None = None,
+    window_s: tuple[float, float] | None = None,
+    more_quantiles: Quantiles | None = None,
+) -> Report:
     """`window_s` sets the steady window, in seconds from the start of the run."""
-    files = open_runs(result)
+    files, quantiles = open_runs(result), {**QUANTILES, **(more_quantiles or {})}
     layouts = [lay_out(file, window_s) for file in files]
     if not Path(result).is_dir():
-        return run_report(files[0], slo, layouts[0])
+        return run_report(files[0], slo, layouts[0], quantiles)
     notes = shared_workload(files).notes
-    runs = [run_report(file, slo, layout) for file, layout in zip(files, layouts, strict=True)]
+    runs = [run_report(file, slo, layout, quantiles) for file, layout in zip(files, layouts, strict=True)]
+    figures, steady, groups = measure(files, layouts, slo, quantiles)
+    phases, _ = _add_sessions(figures, files, layouts[0], quantiles)
     findings = pooled(runs)
     findings = replace(findings, notes=notes + findings.notes)
-    return Report(str(result), slo, *_measure(files, layouts, slo), findings, runs)
+    return Report(str(result), slo, figures, steady, groups, phases, layouts[0].arrival_rate, findings, runs)
 
 
-def run_report(file: TraceFile, slo: Slo | None, layout: Layout | None = None) -> Report:
-    """Without a layout it has no groups and no steady window."""
-    run = RunMetadata.read(file.metadata)
-    outcomes, cache, replies = Outcomes(run), Cache(run), Replies(run)
-    checks: list[Check] = [outcomes, cache, Lateness(run), replies, Prompts(run)]
-    measured = _measure([file], [layout or Layout(lay_out(file).duration_s)], slo, checks)
+def run_report(
+    file: TraceFile, slo: Slo | None, layout: Layout | None = None, quantiles: Quantiles = QUANTILES
+) -> Report:
+    run, layout = RunMetadata.read(file.metadata), layout or lay_out(file)
+    missing_load = shortfalls(file, run)
+    outcomes, cache, lateness, replies = Outcomes(run), Cache(run), Lateness(run), Replies(run)
+    prompts = Prompts(run)
+    figures, steady, groups = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
+    phases, session_notes = _add_sessions(figures, [file], layout, quantiles)
+    warnings = [
+        *outcomes.warnings(),
+        *cache.warnings(),
+        *load_warnings(missing_load),
+        *lateness.warnings(figures.mean_in_flight),
+        *replies.warnings(),
+        *prompts.warnings(),
+        *replica_warnings(groups[Grouping.URL]),
+    ]
     findings = Findings(
         outcomes.statuses,
         outcomes.causes(),
         cache.state,
-        metadata=run,
-        warnings=[warning for check in checks for warning in check.warnings()],
-        notes=cache.notes() + replies.notes(),
+        frozenset(each.cause for each in missing_load),
+        run,
+        warnings=warnings,
+        notes=[*cache.notes(), *lateness.notes(), *replies.notes(), *session_notes, *_missing_figures(figures, slo)],
     )
-    return Report(str(file.path), slo, *measured, findings)
+    return Report(str(file.path), slo, figures, steady, groups, phases, layout.arrival_rate, findings)
 
 
-def latencies_of(file: TraceFile, chosen: Mask) -> dict[Latency, Statistics]:
-    """Over those of a file's rows that are chosen and succeeded."""
-
-    def batches(columns: Sequence[str]) -> Iterator[tuple[Batch, Mask]]:
-        end = 0
-        for rows in read_batches(file, columns):
-            yield rows, rows.ok & chosen[end : (end := end + len(rows))]
-
-    collector = Collector(_OF_A_RUN, None)
-    for rows, wanted in batches(METRIC_COLUMNS):
-        collector.add(rows, wanted)
-    gaps = statistics_by_rereading(lambda: (rows.samples(Latency.ITL, ok) for rows, ok in batches(_GAP_COLUMNS)))
-    return collector.figures(0).latencies | {Latency.ITL: gaps}
-
-
-def _measure(
-    files: list[TraceFile], layouts: list[Layout], slo: Slo | None, checks: Sequence[Check] = ()
-) -> tuple[Figures, Steady | None, Groups]:
-    whole, in_window = Collector(_OF_A_RUN, slo), Collector(_OF_A_GROUP, slo)
-    parts: dict[tuple[Grouping, str], Collector] = defaultdict(lambda: Collector(_OF_A_GROUP, slo))
-    delivered = np.zeros(4)
-    columns = [*METRIC_COLUMNS, "tag", "turn", *(column for check in checks for column in check.columns)]
-    for file, layout in zip(files, layouts, strict=True):
-        for rows in read_batches(file, columns):
-            whole.add(rows, np.ones(len(rows), bool))
-            in_window.add(rows, layout.in_window(rows["sent_ns"]))
-            delivered += _delivered_in_window(rows, layout, slo)
-            for kind, name, chosen in layout.groups(rows):
-                parts[kind, name].add(rows, chosen)
-            for check in checks:
-                check.add(rows)
-
-    duration_s = sum(layout.duration_s for layout in layouts)
-    figures = whole.figures(duration_s)
-    latencies = figures.latencies | {Latency.ITL: statistics_by_rereading(lambda: _gaps(files))}
-    groups: Groups = {kind: {} for kind in Grouping}
-    for kind, name in sorted(parts, key=lambda key: key[1].rstrip("+").zfill(9) if key[0] == Grouping.TURN else key[1]):
-        groups[kind][name] = parts[kind, name].figures(duration_s)
-    steady = _steady(in_window, layouts, delivered, slo)
-    return replace(figures, latencies={each: latencies[each] for each in Latency}), steady, groups
+def _add_sessions(
+    figures: Figures, files: list[TraceFile], layout: Layout, quantiles: Quantiles
+) -> tuple[dict[Phase, float], list[str]]:
+    """Adds the conversations' time to the figures, and returns its phases and any notes."""
+    if not layout.has_turns:
+        figures.latencies[Latency.SESSION] = figures.latencies[Latency.E2E]
+        return {}, []
+    try:
+        runs = [session_times(file) for file in files]
+    except InputError as error:  # rows were edited since the run
+        figures.latencies[Latency.SESSION] = statistics_of(np.empty(0), quantiles)
+        return {}, [f"The conversations cannot be timed: {error.message}"]
+    totals, left_out = np.concatenate([run.total for run in runs]), sum(run.left_out for run in runs)
+    figures.latencies[Latency.SESSION] = statistics_of(totals, quantiles)
+    phases = {
+        phase: sum(float(run.phases[phase].sum()) for run in runs) / len(totals) for phase in Phase if len(totals)
+    }
+    note = (
+        f"Session times are of the {len(totals):,} conversations that finished. {left_out:,} more began, and failed "
+        "or were cut off, as long ones are more likely to be."
+    )
+    return phases, [note] if left_out else []
 
 
-def _gaps(files: list[TraceFile]) -> Iterator[Floats]:
-    return (rows.samples(Latency.ITL, rows.ok) for file in files for rows in read_batches(file, _GAP_COLUMNS))
-
-
-def _delivered_in_window(rows: Batch, layout: Layout, slo: Slo | None) -> Floats:
-    """The requests, good requests, tokens in and tokens out that arrived in the window, whenever they were sent."""
-    ended = rows.ok & layout.in_window(rows["end_ns"])
-    tokens_in = rows.tokens_in.sum(where=rows.ok & layout.in_window(rows["first_token_ns"]))
-    tokens_out = rows.event_tokens @ layout.in_window(rows.event_ns)
-    return np.round([ended.sum(), rows.meets(slo)[ended].sum() if slo else 0, tokens_in, tokens_out])
-
-
-def _steady(sent_in_window: Collector, layouts: list[Layout], delivered: Floats, slo: Slo | None) -> Steady | None:
-    if not (windows := [layout.window_ns for layout in layouts if layout.window_ns]):
-        return None
-    duration_s = sum(end - start for start, end in windows) / 1e9
-    requests, good, tokens_in, tokens_out = delivered.tolist()
-    rates = rates_of(requests, good if slo else None, tokens_in, tokens_out, duration_s)
-    starts, ends = zip(*windows, strict=True)
-    return Steady(min(starts) / 1e9, max(ends) / 1e9, replace(sent_in_window.figures(duration_s), rates=rates))
+def _missing_figures(figures: Figures, slo: Slo | None) -> Iterator[str]:
+    first_tokens, answers = (figures.latencies[each].count for each in (Latency.TTFT, Latency.TTFA))
+    if 0 < answers < first_tokens:
+        yield f"{first_tokens - answers:,} of {first_tokens:,} replies were all reasoning, so TTFA leaves them out."
+    if slo and slo.ttft_ms and figures.completed and not first_tokens:
+        yield "No reply was streamed, so the SLO's limit on TTFT is held against the whole reply."
+    if slo and slo.tpot_ms and figures.completed and not figures.has(Latency.TPOT):
+        yield "No reply has a TPOT, so the SLO's limit on that was not judged."
