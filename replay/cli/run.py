@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from replay.cli.console import say
-from replay.cli.flags import MAIN, Force, Json, MaxErrorRate, Trace, Url, option, share, takes
+from replay.cli.flags import MAIN, Force, Html, Json, MaxErrorRate, Slo, Trace, Url, option, share, takes
 from replay.cli.options import load_flags, settings_flags
-from replay.cli.report import show_report
-from replay.errors import ReplayError
+from replay.cli.report import check_outputs, show_report
+from replay.errors import InputError, ReplayError
 from replay.settings import Load, Settings
 from replay.trace.outcome import StopReason
 
@@ -30,29 +30,38 @@ def run(
         bool, option(MAIN, "", "Avoid what earlier runs left in its prefix cache.", "--fresh-cache")
     ] = False,
     max_error_rate: MaxErrorRate = "1%",
+    slo: Slo = None,
     as_json: Json = False,
+    html: Html = None,
     force: Force = False,
 ) -> None:
     """Replay a trace on a server, and store the timings beside its rows.
 
     The key comes from OPENAI_API_KEY.
     """
+    from replay.analyze import slo as slos
     from replay.cli.live import live_view
     from replay.run import run
 
     tolerated = share("--max-error-rate", max_error_rate)
+    if slo is not None:
+        slos.Slo.parse(slo)
+    if html and html.resolve() == output.resolve():
+        raise InputError(f"--html and -o both name {html}. Give each a file of its own.")
+    check_outputs([html], force)
     with live_view() as watcher:
         output, stop = run(
             trace, output, replace(settings, url=url, load=load, fresh_cache=fresh_cache), watcher, force
         )
-    summary = _show(output, as_json)
+    say(f"Wrote {output}.")
+    error_rate = show_report(output, as_json, slo, html).figures.error_rate
     if stop and stop.reason is StopReason.INTERRUPTED:
         raise typer.Exit(130)
     if stop and not stop.reason.planned:
         raise ReplayError(f"The run stopped early: {stop.message}")
-    if summary["error_rate"] > tolerated:
+    if error_rate > tolerated:
         raise ReplayError(
-            f"{summary['error_rate']:.1%} of the requests failed, over --max-error-rate {max_error_rate}."
+            f"{error_rate:.1%} of the requests failed, over --max-error-rate {max_error_rate}."
         )
 
 
@@ -68,9 +77,5 @@ def recover(
 
     result = result.with_suffix("") if result.suffix == ".journal" else result
     recover(result, trace, force)
-    _show(result, as_json)
-
-
-def _show(result: Path, as_json: bool) -> dict[str, Any]:
     say(f"Wrote {result}.")
-    return show_report(result, as_json).as_json()
+    show_report(result, as_json)

@@ -8,6 +8,7 @@ import contextlib
 from time import monotonic_ns
 from typing import Protocol
 
+from replay.errors import setting
 from replay.net import Transport, open_transport
 from replay.run.shard.call import Call
 from replay.run.shard.idle import IdleTask, do_idle_tasks
@@ -142,7 +143,7 @@ class _Shard:
         self._in_flight[call] = None
 
     def _run_out_of_time(self) -> None:
-        message = f"--duration stopped the sending after {(self._deadline_ns - self._start_ns) / 1e9:g} s"
+        message = f"{setting('duration_s')} stopped the sending after {(self._deadline_ns - self._start_ns) / 1e9:g} s"
         self._stop = self._stop or Stop(StopReason.DURATION, message)
 
     def _trade(self) -> int:
