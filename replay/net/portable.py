@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import uvloop
 import yarl
+from aiohttp.abc import ResolveResult
 from aiohttp.connector import Connection
 
 from replay.net.origin import Origin, describe, why_unreachable
@@ -33,11 +34,24 @@ class _Lease:
 _lease: ContextVar[_Lease] = ContextVar("lease")
 
 
+class _Resolver(aiohttp.ThreadedResolver):
+    """Looks a name up once, and lets its addresses take turns. aiohttp's cache gives a burst the same order."""
+
+    _lookup: asyncio.Future[list[ResolveResult]] | None = None
+
+    async def resolve(self, *args: Any, **options: Any) -> list[ResolveResult]:
+        self._lookup = self._lookup or asyncio.ensure_future(super().resolve(*args, **options))
+        addresses = await asyncio.shield(self._lookup)
+        addresses.append(addresses.pop(0))
+        return list(addresses)
+
+
 class _Connector(aiohttp.TCPConnector):
     """aiohttp's pool, but it reuses a connection only once the server has been seen to leave one open."""
 
     def __init__(self, origin: Origin) -> None:
-        super().__init__(limit=0, keepalive_timeout=MOST_IDLE_NS / 1e9, ssl=origin.tls_context() or True)
+        tls, idle_s = origin.tls_context() or True, MOST_IDLE_NS / 1e9
+        super().__init__(limit=0, keepalive_timeout=idle_s, ssl=tls, resolver=_Resolver(), use_dns_cache=False)
         self._keeps_alive = self._slow_to_connect = False
 
     async def connect(self, *args: Any, **options: Any) -> Connection:

@@ -1,5 +1,6 @@
 """However a run ends, the rows that finished survive."""
 
+import asyncio
 import os
 import pty
 import resource
@@ -136,3 +137,39 @@ def test_a_terminal_shows_a_live_view_that_ends_erased(serve, trace_of, tmp_path
     for part in (b"/60 done", b"in flight", b"tokens/s", b"1 errors", b"TTFT", b"TPOT", b"lag", b"\x1b[JWrote"):
         assert part in shown
     assert b"\x1b]" not in shown
+
+
+def test_a_second_run_to_the_same_output_is_refused_from_the_first_ones_first_check(serve, trace_of, tmp_path):
+    async def listing(x):
+        while not other.gets and not refused:
+            await asyncio.sleep(0.01)
+        await x.answer(200, {"data": [{"id": "m"}]})
+
+    other, refused, result, trace = serve(), [], tmp_path / "r.parquet", trace_of(3)
+    server = serve(on_get=listing)
+    first = start_cli("run", trace, "--url", server.url, "-o", result)
+    while not server.gets:
+        time.sleep(0.01)
+    refused.append(cli("run", trace, "--url", other.url, "-o", result, "--force", expect=2).stderr)
+    assert "still writing" in refused[0] and not other.gets
+    assert first.wait(60) == 0 and server.ids == [0, 1, 2]
+
+
+@pytest.mark.parametrize("harm", ["delete the journal", "rename the folder", "delete the folder"])
+def test_a_run_outlives_its_journal_and_its_folder(serve, trace_of, tmp_path, harm):
+    folder = tmp_path / "out"
+    folder.mkdir()
+
+    async def script(x):
+        if x.request_id == 2 and harm == "rename the folder":
+            folder.rename(tmp_path / "renamed")
+        elif x.request_id == 2:
+            (folder / "r.journal").unlink()
+            if harm == "delete the folder":
+                folder.rmdir()
+        await x.stream()
+
+    said = cli("run", trace_of(5), "--url", serve(script).url, "-o", folder / "r", "--concurrency", 1).stderr
+    [result] = tmp_path.glob("*/*")
+    assert result == (tmp_path / "renamed" if harm == "rename the folder" else folder) / "r"
+    assert f"Wrote {result}" in said and statuses(result) == ["ok"] * 5

@@ -6,13 +6,16 @@ import signal
 import ssl
 import struct
 import time
+from collections import Counter
 
 import pytest
 import trustme
 
 import replay
+from replay.net.kernel import KernelTransport
 from replay.net.kernel.stamps import NO_STAMP, Stamps
-from tests.mock import DONE, delta
+from tests.fork import forked
+from tests.mock import DONE, HEAD, delta
 from tests.support import cli, every, metadata_of, start_cli, warnings_of
 from tests.witness import witness
 
@@ -103,21 +106,34 @@ def test_a_read_without_a_stamp_is_counted():
     assert (stamps.arrivals_ns([(b"", NO_STAMP, now_ns - MS, now_ns)]), stamps.missing) == ([0], 1)
 
 
-def test_a_run_in_this_process_leaves_no_garbage_and_no_open_file(trace_of, run, tmp_path):
+@pytest.mark.parametrize(
+    "script",
+    [
+        lambda x: x.stream(),
+        lambda x: x.write(HEAD + b"not a chunk\r\n"),
+        lambda x: x.play(delta(content="a"), b"data: {broken\n\n"),
+        lambda x: x.play(delta(content="a"), DONE, 60),
+    ],
+)
+def test_a_run_leaves_no_garbage_and_no_open_file(serve, trace_of, tmp_path, script):
     """The kernel transport turns the collector off, so a cycle would be a leak."""
-    with witness(tmp_path, 1, 1) as (url, _):
-        run(trace_of(5), url)
+    url, trace = serve(script).url, trace_of(session_id=[n // 2 for n in range(100)], turn=[0, 1] * 50)
+
+    def leftovers():
+        seen, watch = [], KernelTransport.close
+        KernelTransport.close = lambda self: (seen.append(os.getpid()), watch(self))
+        replay.run_trace(trace_of(1), tmp_path / "first", url=url)
         gc.collect()
         files = len(os.listdir("/proc/self/fd"))
         gc.set_debug(gc.DEBUG_SAVEALL)
-        try:
-            run(trace_of(300), url, concurrency=8)
-            gc.collect()
-            kinds = [type(each).__name__ for each in gc.garbage]
-        finally:
-            gc.set_debug(0)
-            gc.garbage.clear()
-    assert gc.isenabled()
-    assert not {"Connection", "Response", "Reply"} & set(kinds)
-    gc.collect()
-    assert len(os.listdir("/proc/self/fd")) <= files
+        replay.run_trace(trace, tmp_path / "second", url=url, concurrency=8)
+        gc.collect()
+        kinds = Counter(type(each).__name__ for each in gc.garbage)
+        gc.garbage.clear()
+        gc.set_debug(0)
+        gc.collect()
+        return seen == [os.getpid()] * 2 and gc.isenabled(), kinds, len(os.listdir("/proc/self/fd")) - files
+
+    ran_here, kinds, more_files = forked(leftovers)
+    assert ran_here and more_files <= 0
+    assert not kinds.keys() & {"Connection", "Response", "Reply", "Closed", "StreamError", "_Conversation"}
