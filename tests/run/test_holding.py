@@ -154,7 +154,7 @@ def test_a_names_addresses_share_the_connections(serve, trace_of, tmp_path, tran
     (tmp_path / "sitecustomize.py").write_text(
         "import socket, uvloop\nreal = socket.getaddrinfo\n"
         "socket.getaddrinfo = lambda h, *a, **k: real('127.0.0.1', *a, **k) + real('127.0.0.2', *a, **k)\n"
-        "async def lookup(loop, *a, **k): return socket.getaddrinfo(*a, **k)\n"
+        "async def lookup(_, h, *a, **k): return (socket.getaddrinfo if h == 'two.test' else real)(h, *a, **k)\n"
         "uvloop.Loop.getaddrinfo = lookup\n"
     )
     first, second = (serve(lambda x: x.stream(0.2), host=host) for host in ("127.0.0.1", "127.0.0.2"))
