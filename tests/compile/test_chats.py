@@ -184,16 +184,16 @@ def test_a_sample_depends_on_the_seed_alone_and_keeps_file_order(make, save):
 def test_recorded_work_that_no_request_holds_is_counted_in_a_note(make, save):
     call, result = {"role": "assistant", "tool_calls": [{"id": "1"}]}, {"role": "tool", "content": "42"}
     loop = make(save([{"messages": [USER, call, result, call, result, ASSISTANT]}]), turns="all")
-    assert len(loop.rows) == 1 and "not requests: 2." in loop.notes
+    assert len(loop.rows) == 1 and "left out: 2." in loop.notes
     thought = make(save([{"messages": [USER, ASSISTANT | {"reasoning_content": "Well..."}]}]))
     assert "reasoning is not in their output length" in thought.notes
     assert "reasoning" not in make(save([{"messages": [USER, ASSISTANT]}])).notes
 
 
 def test_a_column_that_a_guess_leaves_out_is_named_and_can_be_added(make, save):
-    source = save([{"context": "It is noon.", "question": Q, "answer": A}])
-    assert "not used: 'context'" in make(source).notes
-    made = make(source, columns={"context": "context"})
+    source = save([{"hint": "It is noon.", "question": Q, "answer": A}])
+    assert "not used: 'hint'" in make(source).notes
+    made = make(source, columns={"context": "hint"})
     assert made.prompts == [f"{Q}\n\nIt is noon."] and "not used" not in made.notes
 
 

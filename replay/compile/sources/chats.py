@@ -1,185 +1,211 @@
-"""Reads rows of recorded text: chats in all their spellings, whole requests, instructions and bare prompts."""
+"""Reads rows of recorded text, chats and bare prompts, and chooses which of their turns are requests."""
 
 import json
-from itertools import pairwise
+from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
-from replay.compile.conversation import NO_LENGTHS, Conversation, Part, Skip, Turn
-from replay.compile.sources.row import Reading, Row
-from replay.compile.sources.values import BadRow, as_json, column, count, is_blank, nested, shown, text
+from replay.compile.conversation import NO_LENGTHS, WITHOUT_OUTPUT, Conversation, Part, Skip, Turn
+from replay.compile.sources.bodies import CAPS, SET_BY_RUN, system_prompt, with_chat_tools
+from replay.compile.sources.images import is_image
+from replay.compile.sources.messages import INSTRUCTING, is_message, read_messages, says_something
+from replay.compile.sources.reading import Reading, Record, Row
+from replay.compile.sources.values import BadRow, as_json, column, count, is_blank, nested, shown, text, texts_in
 from replay.errors import setting
 
-_ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function_response", "function-response"), "tool"),
-    **{role: role for role in ("system", "developer", "function")},
-}
-_INSTRUCTING = ("system", "developer")
-# Datasets hang their own notes on messages (WildChat: country, hashed_ip), so only the API's fields are sent.
-_MESSAGE_FIELDS = {"name", "tool_calls", "tool_call_id", "function_call", "refusal", "reasoning_content", "reasoning"}
-_SPOKEN = ("role", "from", "content", "value", "text")
 REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "response_format")
-_CAPS = ("max_completion_tokens", "max_tokens")
-_SET_BY_RUN = {"messages", "prompt", "model", "stream", "stream_options", *_CAPS}
+_REPLY_KEYS = ("choices", "message", "content", "text", "answer", "response", "value")
+_RESULTS = ("tool", "function")
+
+_CAPPED = (
+    "Requests whose only length is a cap such as max_tokens: {}. A cap is no length: each will be made to generate "
+    f"that many tokens, where a real reply may be far shorter. {setting('output_tokens')} DIST replaces them."
+)
+_STEPS_LEFT_OUT = f"Model calls after a tool result were left out: {{}}. {setting('turns', 'calls')} sends them too."
+_REASONING_LEFT_OUT = (
+    f"Replies whose recorded reasoning is not in their output length: {{}}. {setting('turns', 'calls')} counts it."
+)
 
 
 def read_chat(row: Row, reading: Reading) -> Conversation:
-    parts = _parts(row.get("messages"), reading)
+    parts = read_messages(row.get("messages"), reading, images=_images(row))
     if "reply" in row and parts and parts[-1].role != "assistant":
-        parts.append(Part("assistant", text(row["reply"], "reply")))
+        parts.append(Part("assistant", reply_in(row["reply"])))
     return _conversation(parts, row, reading)
 
 
 def read_prompt(row: Row, reading: Reading) -> Conversation:
-    prompt = text(row.get("prompt"), "prompt")
-    if (context := text(row.get("context"), "input")).strip():
-        prompt = f"{prompt}\n\n{context}"
-    history = nested(row.get("history"), "history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadRow(f"has {shown(history)} as its history, which is not a list of pairs")
-    said = [text(each, "history") for pair in history for each in pair] + [prompt]
+    asked, passages = text(row.get("prompt"), "prompt"), list(texts_in(row.get("passage")))
+    if reading.traffic.endpoint == "rerank" and passages:
+        return _retrieval([Part("user", text(each, "passage")) for each in (asked, *passages)], "rerank")
+    if (context := _joined(row.get("context"), "input")).strip():
+        asked = f"{asked}\n\n{context}"
+    # Some datasets have both a finished prompt and what it was made of.
+    passage = "\n".join(each for each in passages if each.strip() and each.strip() not in asked)
+    choices = _choices(row.get("choices"))
+    listed = "" if all(each in asked for each in choices) else "\n".join(choices)
+    prompt = "\n\n".join(filter(None, (passage, asked, listed)))
+    messages = [*_history(row.get("history")), {"role": "user", "content": prompt}]
+    parts = read_messages(messages, reading, images=_images(row))
+    states_length = not all(is_blank(row.get(role)) for role in ("output_tokens", "cap"))
     if not is_blank(row.get("reply")):
-        said.append(text(row["reply"], "reply"))
-    return _conversation([Part(("user", "assistant")[i % 2], each) for i, each in enumerate(said)], row, reading)
+        parts.append(Part("assistant", reply_in(row["reply"])))
+    elif not (states_length or reading.traffic.output_tokens) and (reference := reply_in(row.get("reference"))):
+        parts.append(Part("assistant", reference))
+    return _conversation(parts, row, reading)
 
 
-def read_batch(row: Row, reading: Reading) -> Conversation:
-    body = nested(row.get("body"), "body")
-    if not isinstance(body, dict) or not body.keys() & {"messages", "prompt"}:
-        raise BadRow("is not a chat or completions request")
-    chat = "messages" in body
-    parts = _parts(body["messages"], reading, verbatim=True) if chat else [Part("user", text(body["prompt"], "prompt"))]
-    cap = next((body[name] for name in _CAPS if body.get(name) is not None), None)
-    conversation = _request(parts, cap, {name: body[name] for name in body if name not in _SET_BY_RUN}, reading)
-    conversation.turns[0].endpoint = None if chat else "completions"
-    if "model" in body and "model" not in row and not reading.traffic.model:
-        reading.tally.remarks[f"Each request's model is its tag; {column('model', 'body.model')} would send it."] = 1
-    return conversation
+def _joined(value: Any, what: str) -> str:
+    return "\n".join(texts_in(value)) if isinstance(value, list | dict) else text(value, what)
+
+
+def _choices(value: Any) -> list[str]:
+    """Of a multiple-choice question. An API's reply also has `choices`, which are objects."""
+    if isinstance(value, dict):
+        value = value.get("text", list(value.values()) if all(len(key) == 1 for key in value) else None)
+    return [str(each) for each in value if isinstance(each, str | int | float)] if isinstance(value, list) else []
+
+
+def _history(value: Any) -> list[Any]:
+    history = [] if is_blank(value) else nested(value, "history")
+    if isinstance(history, list) and all(map(is_message, history)):
+        return history
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRow(
+            f"has {shown(history)} as its history, which is not a list of pairs (`{column('history', '')}` ignores it)"
+        )
+    return [{"user": asked, "assistant": reply} for asked, reply in history]
+
+
+def _images(row: Row) -> list[Any]:
+    images = row.get("images")
+    return [each for each in (images if isinstance(images, list) else [images]) if is_image(each)]
+
+
+def reply_in(value: Any) -> str:
+    """The text of a reply, which may be the first of several, the end of a chat, or inside an API's object."""
+    while isinstance(value, list | dict):
+        if isinstance(value, list):
+            value = value[-1 if is_message(value[-1]) else 0] if value else None
+        else:
+            value = next((value[key] for key in _REPLY_KEYS if value.get(key)), None)
+    return text(value, "reply")
 
 
 def _conversation(parts: list[Part], row: Row, reading: Reading) -> Conversation:
-    if (system := text(row.get("system"), "system prompt")).strip() and not (parts and parts[0].role in _INSTRUCTING):
-        parts.insert(0, Part("system", system))
-    fields = {name: row[name] for name in REQUEST_FIELDS if not is_blank(row.get(name))}
-    if tools := _tools(fields.pop("tools", None)):
-        fields["tools"] = tools
-    answered = bool(parts) and parts[-1].role == "assistant"
-    for length in (row.get("output_tokens"), None if answered else row.get("cap")):
-        if not is_blank(length):
-            return _request(parts[:-1] if answered else parts, length, fields, reading)
-    return _exchanges(parts, as_json(fields), reading)
+    if reading.traffic.endpoint in WITHOUT_OUTPUT:
+        return _retrieval([part for part in parts if part.role == "user" and says_something(part)][:1])
+    parts, answered = with_system_prompt(parts, row, reading), bool(parts) and parts[-1].role == "assistant"
+    fields = request_fields(row, reading)
+    # Beside a reply, `extra` is a dataset's notes. Beside a bare prompt, it is fields of the request.
+    if not answered and isinstance(extra := _object(row.get("extra")), dict):
+        row = {"cap": next(filter(None, map(extra.get, CAPS)), None)} | row
+        fields |= {name: value for name, value in extra.items() if name not in SET_BY_RUN}
+    length, cap = (None if is_blank(row.get(role)) else row[role] for role in ("output_tokens", "cap"))
+    is_whole_chat = answered and (length is None or (reading.traffic.turns == "calls" and "session" not in row))
+    if is_whole_chat or (length is None and cap is None):
+        conversation = exchanges(parts, as_json(fields), reading, reading.traffic.turns)
+        if length is not None and len(conversation.turns) == 1:
+            conversation.turns[0].reply, conversation.turns[0].output_tokens = None, count(length, "output length")
+        return conversation
+    tokens = count(cap if length is None else length, "output length")
+    reply = parts.pop().content if answered else None
+    conversation = request(
+        parts, Turn(len(parts), output_tokens=tokens, extra=as_json(fields)), reading, length is None
+    )
+    if reply and "session" in row:  # the next row's history
+        parts.append(Part("assistant", reply))
+    return conversation
 
 
-def _request(parts: list[Part], length: Any, fields: dict[str, Any], reading: Reading) -> Conversation:
-    """A row that states its reply's length is one request, history and all."""
-    if not any(map(_says_something, parts)):
+def _object(value: Any) -> Any:
+    return nested(value, "extra fields") if isinstance(value, str) and value.lstrip().startswith('{"') else value
+
+
+def with_system_prompt(parts: list[Part], row: Row, reading: Reading) -> list[Part]:
+    return parts if parts and parts[0].role in INSTRUCTING else system_prompt(row.get("system"), reading) + parts
+
+
+def request_fields(row: Row, reading: Reading) -> Record:
+    return with_chat_tools({name: row[name] for name in REQUEST_FIELDS if not is_blank(row.get(name))}, reading)
+
+
+def _retrieval(texts: list[Part], endpoint: str | None = None) -> Conversation:
+    if not (texts and all(map(says_something, texts))):
         raise Skip("without a prompt")
-    tokens = 0 if length is None else count(length, "output length")
-    if not (tokens or reading.traffic.output_tokens):
+    return Conversation(texts, [Turn(len(texts), endpoint=endpoint)])
+
+
+def request(parts: list[Part], turn: Turn, reading: Reading, is_capped: bool) -> Conversation:
+    """One request, history and all."""
+    if not any(map(says_something, parts)):
+        raise Skip("without a prompt")
+    if not (turn.output_tokens or turn.reply or turn.endpoint in WITHOUT_OUTPUT or reading.traffic.supplies_lengths):
         raise Skip("without a reply length", NO_LENGTHS)
-    return Conversation(parts, [Turn(len(parts), output_tokens=tokens, extra=as_json(fields))])
+    reading.tally.warnings[_CAPPED] += is_capped and bool(turn.output_tokens) and not reading.traffic.output_tokens
+    return Conversation(parts, [turn])
 
 
-def _exchanges(parts: list[Part], extra: str | None, reading: Reading) -> Conversation:
-    """A request for the first user turn that has a reply, or for each."""
-    every, remarks = reading.traffic.turns == "all", reading.tally.remarks
-    asked = [index for index, part in enumerate(parts) if part.role == "user" and _says_something(part)]
-    replies = {i: parts[i + 1] for i in asked if i + 1 < len(parts) and parts[i + 1].role == "assistant"}
-    said = {i: (part.content or "").strip() and part.content for i, part in replies.items()}
-    if every:  # a tool call is a step of the conversation too, and about as long as its JSON
-        said = {i: each or replies[i].extra for i, each in said.items()}
+def exchanges(
+    parts: list[Part], extra: str | None, reading: Reading, turns: int | str | None, pauses_ns: Mapping[int, int] = {}
+) -> Conversation:
+    """A request for the first user turn that has a reply, for `all` of them, or for all of the model's `calls`.
+
+    `pauses_ns` has the time that passed before a message, by its index.
+    """
+    every, tally = turns in ("all", "calls"), reading.tally
+    follows = [part.role for part in parts[1:]] + [None]
+    steps = [i for i, part in enumerate(parts) if part.role in _RESULTS and follows[i] in ("assistant", None)]
+    asked = [i for i, part in enumerate(parts) if part.role == "user" and says_something(part)]
+    if turns == "calls" and asked:
+        asked = sorted(asked + [i for i in steps if i > asked[0]])
+    said = {i: _reply(parts, i + 1, turns) for i in asked if follows[i] == "assistant"}
     chosen = [index for index in asked if said.get(index)]
-    if reading.traffic.output_tokens and (every or not chosen):
+    if reading.traffic.supplies_lengths and (every or not chosen):
         chosen = asked
     if not chosen:
-        calls = any(part.extra for part in replies.values())
-        reason = "with only a tool call as reply" if calls else "without a reply"
-        raise Skip(reason, NO_LENGTHS) if asked else Skip("without a prompt")
+        if any(parts[index + 1].extra for index in said):
+            raise Skip("with only a tool call as reply", f"Pass {setting('turns', 'calls')}.")
+        raise Skip("without a reply", NO_LENGTHS) if asked else Skip("without a prompt")
     if every:
-        remarks["User turns with no reply, which are therefore not requests: {}."] += len(asked) - len(chosen)
-        remarks["Replies to tool results, which follow no user turn and are therefore not requests: {}."] += sum(
-            before.role in ("tool", "function") and part.role == "assistant" for before, part in pairwise(parts)
-        )
+        tally.remarks["Turns with no reply, which are therefore not requests: {}."] += len(asked) - len(chosen)
     else:
         later = sum(index > chosen[0] for index in asked)
-        remarks[f"Later user turns, which only {setting('turns', 'all')} sends: {{}}."] += later
+        tally.remarks[f"Later user turns, which only {setting('turns', 'all')} sends: {{}}."] += later
         del chosen[1:]
-    if not reading.traffic.output_tokens:
-        note = "Replies whose recorded reasoning is not in their output length: {}."
-        remarks[note] += sum(_has_reasoning(replies[index]) for index in chosen)
-    opening = [part for part in parts[: chosen[0]] if part.role in _INSTRUCTING and _says_something(part)]
+    if turns != "calls":
+        (tally.warnings if every else tally.remarks)[_STEPS_LEFT_OUT] += sum(follows[i] is not None for i in steps)
+        if not reading.traffic.output_tokens:
+            tally.remarks[_REASONING_LEFT_OUT] += sum(_hides_reasoning(parts[i + 1]) for i in chosen if said.get(i))
+    opening = [part for part in parts[: chosen[0]] if part.role in INSTRUCTING and says_something(part)]
     dropped = chosen[0] - len(opening)
-    remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0
-    turns = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
-    return Conversation(opening + parts[chosen[0] : chosen[-1] + 1], turns)
+    tally.remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0
+    requests = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
+    for turn, last, index in zip(requests[1:], chosen, chosen[1:], strict=False) if pauses_ns else ():
+        turn.think_ns = sum(pauses_ns.get(each, 0) for each in range(last + 1, index + 1))
+    return Conversation(opening + parts[chosen[0] : chosen[-1] + 1], requests)
 
 
-def _has_reasoning(reply: Part) -> bool:
+def _reply(parts: list[Part], start: int, turns: int | str | None) -> str | None:
+    """The text whose tokens are the length to ask for."""
+    if turns == "calls":
+        replies = takewhile(lambda part: part.role == "assistant", (parts[i] for i in range(start, len(parts))))
+        return "\n".join(filter(None, map(generated_text, replies)))
+    reply = parts[start]
+    if (reply.content or "").strip():
+        return reply.content
+    return reply.extra if turns == "all" else None  # a tool call is about as long as its JSON
+
+
+def generated_text(reply: Part) -> str:
+    """All that the model wrote: its reasoning, its text, and each call's name and arguments."""
+    fields = json.loads(reply.extra or "{}")
+    calls = [fields.get("function_call"), *(calls if isinstance(calls := fields.get("tool_calls"), list) else [calls])]
+    written = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
+    texts = texts_in([fields.get("reasoning_content") or fields.get("reasoning"), reply.content, written])
+    return "\n".join(each for each in texts if each.strip())
+
+
+def _hides_reasoning(reply: Part) -> bool:
     fields = json.loads(reply.extra) if reply.extra and (reply.content or "").strip() else {}
     return bool(fields.get("reasoning") or fields.get("reasoning_content"))
-
-
-def _says_something(part: Part) -> bool:
-    return bool(part.extra or (part.content and not part.content.isspace()))
-
-
-def _parts(value: Any, reading: Reading, verbatim: bool = False) -> list[Part]:
-    messages = nested(value, "messages")
-    if not isinstance(messages, list):
-        raise BadRow(f"has {shown(value)} as its messages, which is not a list")
-    parts: list[Part] = []
-    unanswered: list[str] = []  # the ids that we gave to ShareGPT's tool calls
-    for message in messages:
-        if isinstance(message, str):  # MT-Bench lists its questions alone
-            parts.append(Part("user", text(message, "turn")))
-            continue
-        if not isinstance(message, dict):
-            raise BadRow(f"has {shown(message)} as a message")
-        message = {key.lower(): item for key, item in message.items()}
-        speaker = message.get("role") or message.get("from")
-        if speaker is None and (pairs := [key for key in message if key in _ROLES and key != "model"]):
-            pairs.sort(key=lambda key: (_ROLES[key] not in _INSTRUCTING, _ROLES[key] != "user"))
-            parts += [Part(_ROLES[key], text(message[key], "turn")) for key in pairs]
-            continue
-        if (role := _ROLES.get(speaker := str(speaker).strip().lower())) is None:
-            raise BadRow(f"has a message whose role, {shown(speaker)}, is not one of {', '.join(_ROLES)}")
-        content = next((message[key] for key in _SPOKEN[2:] if message.get(key) is not None), None)
-        fields = {key: item for key, item in message.items() if key not in _SPOKEN and item not in (None, [])}
-        if not verbatim:
-            reading.unsent_fields |= fields.keys() - _MESSAGE_FIELDS
-            fields = {key: item for key, item in fields.items() if key in _MESSAGE_FIELDS}
-        if speaker == "function_call":
-            content, fields["tool_calls"] = None, _tool_calls(content, len(parts))
-            unanswered = [call["id"] for call in fields["tool_calls"]]
-        elif role == "tool" and unanswered:
-            fields.setdefault("tool_call_id", unanswered.pop(0))
-        if isinstance(content, list):
-            fields["content"] = content
-            content = "\n".join(
-                text(each.get("text"), "text") for each in content if isinstance(each, dict) and "text" in each
-            )
-        parts.append(Part(role, None if content is None and fields else text(content, "message"), as_json(fields)))
-    return parts
-
-
-def _tool_calls(value: Any, position: int) -> list[dict[str, Any]]:
-    """ShareGPT's `function_call` turn in the API's form."""
-    calls = nested(value, "function call")
-    spelled = []
-    for index, call in enumerate(calls if isinstance(calls, list) else [calls]):
-        if not isinstance(call, dict) or "name" not in call:
-            raise BadRow(f"has {shown(call)} as a function call, which has no name")
-        arguments = call.get("arguments") or {}
-        arguments = (as_json(arguments) or "{}") if isinstance(arguments, dict) else text(arguments, "arguments")
-        function = {"name": call["name"], "arguments": arguments}
-        # Nine letters and digits, the only ids that Mistral's templates take.
-        spelled.append({"id": f"c{position:05}{index:03}", "type": "function", "function": function})
-    return spelled
-
-
-def _tools(value: Any) -> list[Any]:
-    tools = nested(value, "tools") or []
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow(f"has {shown(value)} as its tools, which is not a list of objects")
-    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]

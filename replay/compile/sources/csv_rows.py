@@ -25,6 +25,19 @@ def possible_headers(lines: Sequence[str]) -> Iterator[Header]:
             yield Header(number, mark, [name.strip() for name in splits[mark]], f"{mark} " in line)
 
 
+def is_bare_column(headers: Sequence[Header]) -> bool:
+    """Whether a table is one column of sentences, the first line included."""
+    if not headers or 2 * sum(len(header.names) == 1 for header in headers) <= len(headers):
+        return False
+    first = " ".join(headers[0].names)
+    return len(first.split()) > 2 or first.endswith(("?", ".", "!")) or not first.isascii()
+
+
+def bare_column(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+    rows = csv_rows(lines, Header(0, ",", [""], padded=False))
+    return ((line, row if isinstance(row, BadRow) else row[""]) for line, row in rows)
+
+
 def csv_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Any]]:
     """Each row's first line and its cells by name, or a `BadRow` in their place. `lines` follow the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from replay.compile.conversation import OnStep, Tally
 from replay.compile.recipe import Traffic
-from replay.compile.sources.csv_rows import HEADER_LINES, csv_rows, possible_headers
+from replay.compile.sources.csv_rows import HEADER_LINES, bare_column, csv_rows, is_bare_column, possible_headers
 from replay.compile.sources.json_rows import json_rows
 from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, shown
 from replay.compile.text.tokenizer import quiet_libraries
@@ -27,40 +27,54 @@ from replay.errors import InputError, setting
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
-    b"BZh9": bz2.open,
+    b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _DATA_SUFFIXES = {*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)\b.*|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"\]]|\Z))')
+_MOST_BLANK_LINES = 1 << 20  # the rows of a spreadsheet
 AS_TEXT = setting("format", "text")
 
 IsHeader = Callable[[list[str], bool], bool]  # takes names, and whether they might be a line of prose
 
 
 class Table(NamedTuple):
-    place: str  # with a row's number after it, where that row is
-    numbered: Iterator[tuple[int, Any]]
+    name: str
+    path: Path | None  # None for a dataset from the hub
+    rows: Iterator[tuple[str, Any]]  # each row's place, and its value or a `BadRow`
+    unwrapped: bool = False  # whether the rows were a list inside the file's only object
 
 
-def tables(traffic: Traffic, is_header: IsHeader, tally: Tally, progress: OnStep) -> Iterator[Table]:
-    """The rows of each file of a source. Each must be read before the next is asked for."""
+def source_files(traffic: Traffic, tally: Tally) -> list[Path]:
+    """None for a dataset that Hugging Face's library reads."""
     source = traffic.source or ""
     path = Path(source)
     try:
         if source.startswith("hf:") or (path.is_dir() and (traffic.split or traffic.config)):
-            yield Table(f"{source}, row", _hub_rows(traffic, tally, progress))
-            return
+            return []
         paths = _data_files(path, tally) if path.is_dir() else [path]
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
     if traffic.split or traffic.config:
         raise InputError(f"{setting('split')} and {setting('config')} need a folder or hf:NAME, not {source}.")
+    return paths
+
+
+def tables(paths: list[Path], traffic: Traffic, is_header: IsHeader, tally: Tally, on_step: OnStep) -> Iterator[Table]:
+    """The rows of each file. Each must be read before the next is asked for."""
+    if not paths:
+        rows = ((f"{traffic.source}, row {number}", row) for number, row in _hub_rows(traffic, tally, on_step))
+        yield Table(traffic.source or "", None, rows)
     for path in paths:
         with _refusing(path), path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as borrowed:
             unit, numbered = _rows(path, borrowed, traffic, is_header, tally)  # whose wrappers close it when done
-            yield Table(f"{path}, {unit}", _watched(numbered, path, file, progress))
+            yield Table(str(path), path, _watched(numbered, f"{path}, {unit}", path, file, on_step))
+
+
+def listed(paths: list[Path]) -> str:
+    return ", ".join(path.name for path in paths[:5]) + ", ..." * (len(paths) > 5)
 
 
 def _data_files(folder: Path, tally: Tally) -> list[Path]:
@@ -71,8 +85,7 @@ def _data_files(folder: Path, tally: Tally) -> list[Path]:
     if not data:
         raise InputError(f"{folder} has no file that ends in {', '.join(sorted(_DATA_SUFFIXES))}. Name a file.")
     for verb, some in (("read", data), ("not read", sorted(set(files) - set(data)))):
-        names = ", ".join(str(path.relative_to(folder)) for path in some[:5]) + ", ..." * (len(some) > 5)
-        tally.remarks[f"Files {verb} ({{}}): {names}."] = len(some)
+        tally.remarks[f"Files {verb} ({{}}): {listed(some)}."] = len(some)
     return data
 
 
@@ -93,13 +106,13 @@ def _refusing(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is damaged or truncated ({cause}). Copy or download it again.") from None
 
 
-def _watched(rows: Iterable[Any], path: Path, file: io.BufferedReader, progress: OnStep) -> Iterator[Any]:
+def _watched(rows: Iterable[Any], place: str, path: Path, file: io.BufferedReader, on_step: OnStep) -> Iterator[Any]:
     size = path.stat().st_size if file.seekable() else None
     with _refusing(path):
-        for index, row in enumerate(rows):
+        for index, (number, row) in enumerate(rows):
             if index % 256 == 0:
-                progress("Reading", file.raw.tell() if size else index, size)
-            yield row
+                on_step("Reading", file.raw.tell() if size else index, size)
+            yield f"{place} {number}", row
 
 
 def _rows(
@@ -143,8 +156,11 @@ def _text_rows(
         return json_rows(lambda _: next(rest, ""))
     tabular = bool(suffixes & {".csv", ".tsv"} or traffic.columns or traffic.format not in (None, "text"))
     headers = list(possible_headers(top))
-    widest = max(headers, key=lambda each: len(each.names), default=None) if tabular else None
-    header = next((each for each in headers if is_header(each.names, not tabular)), widest)
+    header = next((each for each in headers if is_header(each.names, not tabular)), None)
+    if tabular and not header:
+        if not (traffic.format or traffic.columns) and is_bare_column(headers):
+            return bare_column(itertools.chain(top, lines))
+        header = max(headers, key=lambda each: len(each.names), default=None)
     if traffic.format != "text" and header:
         above = sum(bool(line.strip(f"{header.delimiter} \n")) for line in top[: header.line - 1])
         tally.remarks[f"Lines above the header, which were left out: {{}}. {AS_TEXT} takes each as a prompt."] += above
@@ -156,10 +172,14 @@ def _text_rows(
 
 
 def _lines(path: Path, start: str, text: io.TextIOBase) -> Iterator[str]:
+    blank = 0
     first = io.StringIO(start + text.readline(MOST_ROW_CHARACTERS))
     for number, line in enumerate(itertools.chain(first, iter(lambda: text.readline(MOST_ROW_CHARACTERS), "")), 1):
         if len(line) >= MOST_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number} {TOO_LARGE}. Remove it.")
+        blank += line.isspace()
+        if blank > _MOST_BLANK_LINES and blank > 100 * (number - blank):
+            raise InputError(f"{path} has over {_MOST_BLANK_LINES:,} blank lines and little else. Check it.")
         yield line
 
 
@@ -178,7 +198,7 @@ def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
     return {name: strip(value) for name, value in row.items()}
 
 
-def _hub_rows(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[tuple[int, Any]]:
+def _hub_rows(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[tuple[int, Any]]:
     name = (traffic.source or "").removeprefix("hf:")
     try:
         with quiet_libraries():
@@ -191,7 +211,7 @@ def _hub_rows(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[tupl
             raise InputError(f"{name} has no split {split!r}. Give {setting('split')} one of {', '.join(splits)}.")
         tally.remarks[f"The split {split} was read, of {', '.join(splits)}."] = len(splits) > 1
         for number, row in enumerate(splits[split], 1):
-            progress("Reading", number, None)
+            on_step("Reading", number, None)
             yield number, _unpadded(row)
     except InputError:
         raise

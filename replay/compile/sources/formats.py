@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from replay.compile.conversation import Conversation
-from replay.compile.sources.chats import REQUEST_FIELDS, read_batch, read_chat, read_prompt
+from replay.compile.sources.bodies import api_of
+from replay.compile.sources.chats import REQUEST_FIELDS, read_chat, read_prompt
 from replay.compile.sources.logs import read_log
-from replay.compile.sources.row import Reading, Row
-from replay.compile.sources.values import is_number
+from replay.compile.sources.message_rows import MESSAGE_ROWS
+from replay.compile.sources.reading import Reading, Record, Row
+from replay.compile.sources.requests import BODY_FIELDS, is_bare_request, read_bare_request, read_request
+from replay.compile.sources.values import BadRow, inside, is_number, plain, shown
 
 Binding = dict[str, tuple[str, ...]]  # for each role, the keys that lead to its value
+_ADDITIONS = ("passage", "choices")  # not guessed once the user has said what the prompt is
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     name: str
     read: Callable[[Row, Reading], Conversation]
@@ -22,6 +26,11 @@ class Format:
     columns: Mapping[str, str]  # for each role, the names that it goes by, likeliest first
     time_unit: str | None = None
     block_tokens: int | None = None
+    shows: Callable[[Row], bool] = lambda row: True  # for a format that no one column gives away
+
+    @property
+    def has_text(self) -> bool:
+        return "input_tokens" not in self.needs
 
     def bind(self, keys: Iterable[str], named: Mapping[str, str]) -> Binding:
         """`named` holds the user's choices; an empty one turns a role off."""
@@ -29,7 +38,8 @@ class Format:
         for each in keys:
             present.setdefault(plain(each), each)
         binding: Binding = {}
-        for role in sorted(self.columns, key=lambda role: role not in named):
+        guessed = [role for role in self.columns if not ("prompt" in named and role in _ADDITIONS)]
+        for role in dict.fromkeys([*(role for role in self.columns if role in named), *guessed]):
             for name in [named[role]] if role in named else self.columns[role].split():
                 first, *inner = [name] if plain(name) in present else name.split(".")
                 key = name if name in present.values() else present.get(plain(first))
@@ -40,26 +50,42 @@ class Format:
 
     def fits(self, row: Row) -> bool:
         """Names alone can mislead: `input` may hold a length, and `conversation` an id."""
-        return self.needs <= row.keys() and all(_LOOKS[role](row[role]) for role in self.needs & _LOOKS.keys())
+        looks = (_LOOKS[role](row[role]) for role in self.needs & _LOOKS.keys())
+        return self.needs <= row.keys() and all(looks) and self.shows(row)
 
 
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
+def as_record(value: Any) -> Record:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, str | list):
+        return {"prompt" if isinstance(value, str) else "messages": value}
+    raise BadRow(f"is {shown(value)}, not an object")
 
 
-def unit_in(name: str) -> str | None:
-    """The unit that a column's name states, as in `arrival_ms` or `Time (s)`."""
-    stated = re.search(r"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(ms|us|ns|s)(?:ec|econds)?)\W*$", name)
-    return stated[1].lower() if stated else None
+def by_role(record: Record, binding: Binding) -> Row:
+    return {role: inside(record, *keys) for role, keys in binding.items()}
+
+
+def _is_body(value: Any) -> bool:
+    return api_of(value) is not None if isinstance(value, dict) else bool(re.match(r'\s*\{\s*"', str(value)))
 
 
 _LOOKS: dict[str, Callable[[Any], bool]] = {
     "messages": lambda value: isinstance(value, list) or bool(re.match(r'\s*\[\s*[{"]', str(value))),
     "prompt": lambda value: isinstance(value, str) and not is_number(value),
+    "body": _is_body,
 }
 
-_TIMES = "timestamp time ts arrival arrival_time arrived_at start_time request_time datetime created_at"
-_TIME = " ".join(name + unit for name in _TIMES.split() for unit in ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns"))
+
+def _with_units(names: str) -> str:
+    return " ".join(
+        name + unit for name in names.split() for unit in ("", "_s", "_sec", "_seconds", "_ms", "_us", "_ns")
+    )
+
+
+_TIME = _with_units("timestamp time ts arrival arrival_time arrived_at start_time request_time datetime created_at")
 _OUTPUT = (
     "output_tokens output_length output_len output_toks completion_tokens generated_tokens response_tokens "
     "num_decode_tokens num_output_tokens expected_output_len"
@@ -68,32 +94,40 @@ _INPUT = (
     "input_tokens input_length input_len input_toks prompt_tokens prompt_length prompt_len context_tokens "
     "request_tokens num_prefill_tokens num_input_tokens"
 )
-_ANY = {"time": "", "model": "", "tag": "tag"}
+_ANY = {"time": "", "model": "", "tag": "tag", "session": "session_id conversation_id", "delay": _with_units("delay")}
+_REQUEST = _ANY | {"time": _TIME, "output_tokens": _OUTPUT}
 _TEXT = _ANY | {
     "system": "system system_prompt",
     "reply": "reply response completion answer output assistant solution",
     "output_tokens": _OUTPUT,
-    "cap": "max_completion_tokens max_tokens max_new_tokens",
+    "cap": "max_completion_tokens max_tokens max_new_tokens max_output_tokens",
+    "images": "images image image_url image_path",
+    "extra": "extra extra_body",
+    "turn": "turn turn_index turn_id round",  # its place in a session
     **{name: name for name in REQUEST_FIELDS},
 }
-_LOG = _ANY | {
-    "time": _TIME,
+_ASKING = {
+    "passage": "context contexts passage passages article document documents story prefix",
+    "choices": "choices options",
+    "reference": "answers ref_output target targets chosen canonical_solution reference ideal",
+}
+_LOG = _REQUEST | {
     "input_tokens": f"{_INPUT} input prompt",
     "output_tokens": f"{_OUTPUT} output completion",
     "blocks": "hash_ids block_ids",
-    "session": "session_id conversation_id",
     "tag": "tag type model",
     "images": "num_images",
 }
 _TIMED = {"time", "input_tokens", "output_tokens"}
 _BAILIAN = _LOG | {"chat": "chat_id", "parent": "parent_chat_id"}
-_ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"}
-_PROMPTS = _TEXT | {
-    "prompt": "prompt question query text text_input input inputs problem human",
-    "context": "",
-    "time": _TIME,
-}
+_SPLITWISE = _LOG | {"time": "arrival_timestamp", "input_tokens": "prompt_size", "output_tokens": "token_size"}
+_BATCH = _ANY | {"body": "body params", "id": "custom_id method", "route": "url", "tag": "body.model params.model"}
+_BARE = _REQUEST | {f"body.{name}": name for name in BODY_FIELDS} | {"reply": _TEXT["reply"]}
+_CHATS = "conversations conversation items chat dialog dialogue trajectory"
+_ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"} | _ASKING
+_PROMPTS = _TEXT | {"prompt": "prompt question query text text_input input inputs problem human", "time": _TIME}
 
+STREAMS = (MESSAGE_ROWS,)  # tried before the formats below
 FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format("bailian", read_log, _TIMED | {"blocks", "chat"}, _BAILIAN, time_unit="s", block_tokens=16),
     Format("mooncake", read_log, _TIMED | {"blocks"}, _LOG | {"blocks": "hash_ids"}, time_unit="ms", block_tokens=512),
@@ -101,14 +135,22 @@ FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format(
         "burstgpt", read_log, _TIMED, _LOG | {"input_tokens": "RequestTokens", "output_tokens": "ResponseTokens"}, "s"
     ),
-    Format("batch", read_batch, {"body", "id"}, _ANY | {"body": "body", "id": "custom_id method", "tag": "body.model"}),
+    Format("splitwise", read_log, _TIMED, _SPLITWISE, time_unit="s"),
+    Format("batch", read_request, {"body", "id"}, _BATCH),
+    Format("bodies", read_bare_request, set(), _BARE, shows=is_bare_request),
     Format("openai", read_chat, {"messages"}, _TEXT | {"messages": "messages prompt", "time": _TIME}),
-    Format("sharegpt", read_chat, {"messages"}, _TEXT | {"messages": "conversations conversation items chat dialog"}),
+    Format("sharegpt", read_chat, {"messages"}, _TEXT | {"messages": _CHATS}),
     Format("mt-bench", read_chat, {"messages"}, _TEXT | {"messages": "turns", "tag": "category"}),
+    Format("requests", read_request, {"body"}, _REQUEST | {"body": "payload request body", "reply": "response"}),
     Format("alpaca", read_prompt, {"prompt"}, _ALPACA),
-    Format("prompts", read_prompt, {"prompt"}, _PROMPTS),
+    Format("prompts", read_prompt, {"prompt"}, _PROMPTS | {"context": "", "history": "history"} | _ASKING),
     Format("log", read_log, {"input_tokens"}, _LOG),
 )
 GENERIC = FORMATS[-2:]  # whose columns are guessed from common names
 TEXT = Format("text", read_prompt, {"prompt"}, {"prompt": "prompt"})  # rows that are bare strings
-ALIASES = {"lmsys": "sharegpt", "wildchat": "sharegpt", "messages": "openai", "openaibatch": "batch"}
+ALIASES = {
+    **dict.fromkeys(("lmsys", "wildchat"), "sharegpt"),
+    **dict.fromkeys(("responses", "anthropic"), "bodies"),
+    "messages": "openai",
+    "openaibatch": "batch",
+}

@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Broken
+from replay.compile.sources.messages import is_lone_message
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Broken, CutShort
 
 _CHUNK = 1 << 20
+_LONGEST_WORD = 16  # of JSON: where a cut falls in one, the error is at its start
 _ROW_START = re.compile(r"[^\s,\ufeff]")  # files that were joined have a byte order mark between them
 _NEXT_ROW_LINE = re.compile(r'\n(?=[ \t]?[{\["])')
-_MESSAGE_LIST = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
+_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -19,7 +21,7 @@ def json_rows(read: Callable[[int], str]) -> Iterator[tuple[int, Any]]:
     window, in_array = _Window(read), False
     while window.seek(_ROW_START):
         character = window.text[window.at]
-        if character == ("]" if in_array else "[") and not _MESSAGE_LIST.match(window.text, window.at):
+        if character == ("]" if in_array else "[") and not window.opens_chat():
             in_array = not in_array
             window.advance(window.at + 1)
             continue
@@ -53,24 +55,43 @@ class _Window:
         self.advance(match.start())
         return True
 
+    def opens_chat(self) -> bool:
+        """Whether the list that begins here is the messages of one row, and not the rows of the file."""
+        opening = _FIRST_OBJECT.match(self.text, self.at)
+        try:
+            return bool(opening and is_lone_message(self._peek(len(opening[0]))[0]))
+        except BadRow:
+            return False
+
     def value(self) -> Any:
+        value, end = self._peek(0)
+        self.advance(end)
+        return value
+
+    def _peek(self, ahead: int) -> tuple[Any, int]:
         while True:
             try:
-                value, end = _decode(self.text, self.at)
+                return _decode(self.text, self.at + ahead)
             except RecursionError:
                 raise Broken(TOO_DEEP) from None
             except json.JSONDecodeError as error:
-                if error.pos >= len(self.text) - 16 or error.msg.startswith("Unterminated"):
+                if error.pos >= len(self.text) - _LONGEST_WORD or error.msg.startswith("Unterminated"):
                     if len(self.text) - self.at >= MOST_ROW_CHARACTERS:
                         raise Broken(TOO_LARGE) from None
                     if self._extend():
                         continue
                 line = self.line + self.text.count("\n", self.at, error.pos)
-                raise BadRow(f"is not valid JSON ({error.msg.removesuffix(' at')}, on line {line})") from None
+                fault = CutShort if self._is_cut_short(error) else BadRow
+                raise fault(f"is not valid JSON ({error.msg.removesuffix(' at')}, on line {line})") from None
             except ValueError:
                 raise BadRow("has a number with thousands of digits") from None
-            self.advance(end)
-            return value
+
+    def _is_cut_short(self, error: json.JSONDecodeError) -> bool:
+        """Whether a row on a line of its own is sound as far as it goes."""
+        end = self.text.find("\n", self.at)
+        end = len(self.text) if end < 0 else end
+        ends_there = error.pos >= end - _LONGEST_WORD or error.msg.startswith("Unterminated")
+        return ends_there and self.text[end + 1 : end + 2] in ("", "{")
 
     def _extend(self) -> bool:
         held = len(self.text) - self.at

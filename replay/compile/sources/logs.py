@@ -5,7 +5,7 @@ from typing import Any
 import xxhash
 
 from replay.compile.conversation import Conversation, Part, Passage, Skip, Turn
-from replay.compile.sources.row import Reading, Row
+from replay.compile.sources.reading import Reading, Row
 from replay.compile.sources.values import BadRow, column, count, is_blank, label, nested, shown
 from replay.errors import InputError, setting
 

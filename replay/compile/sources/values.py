@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Any, cast
@@ -32,8 +33,22 @@ class Broken(BadRow):
     """A fault after which the next row cannot be found."""
 
 
+class CutShort(BadRow):
+    """A line that ends in the middle of its row."""
+
+
 def column(role: str, name: str = "NAME") -> str:
     return setting("columns", f"{role}={name}")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def unit_in(name: str) -> str | None:
+    """The unit that a column's name states, as in `arrival_ms` or `Time (s)`."""
+    stated = re.search(r"(?:[\W_]|(?<=[a-z])(?=[A-Z]))(?i:(ms|us|ns|s)(?:ec|econds)?)\W*$", name)
+    return stated[1].lower() if stated else None
 
 
 def shown(value: Any) -> str:
@@ -66,8 +81,31 @@ def text(value: Any, what: str) -> str:
 
 
 def label(value: Any) -> str | None:
-    """An id or a name. 7, 7.0 and "7" are the same one."""
-    return text(value, "label").strip().removesuffix(".0") or None
+    """An id. 7, 7.0 and "7" are the same one."""
+    spelled = text(value, "label").strip()
+    is_whole = spelled.endswith(".0") and spelled[:-2].lstrip("-").isdecimal()
+    return (spelled[:-2] if is_whole else spelled) or None
+
+
+def name_in(value: Any) -> str | None:
+    """Of a model or a class of traffic, in which "1.0" may be a version."""
+    return (text(value, "label").strip() or None) if isinstance(value, str) else label(value)
+
+
+def inside(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in a cell, in order."""
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), str):
+            yield value
+        elif isinstance(value, list | dict):
+            pending += reversed(value.values() if isinstance(value, dict) else value)
 
 
 def nested(value: Any, what: str) -> Any:
@@ -82,7 +120,7 @@ def nested(value: Any, what: str) -> Any:
         raise BadRow(f"has {shown(value)} as its {what}, which is not JSON") from None
 
 
-def as_json(fields: dict[str, Any]) -> str | None:
+def as_json(fields: dict[str, Any] | list[Any]) -> str | None:
     """Fields that pass through to the server."""
     level: list[Any] = [fields]
     for _ in range(MOST_DEPTH):
@@ -151,6 +189,15 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
     return time
 
 
+def pause_ns(value: Any, unit: str | None) -> int:
+    number = _decimal(value, "delay", whole=False)
+    if number and unit is None:
+        raise InputError(f"has the delay {shown(value)}, which shows no unit. Pass {setting('time_unit')} s or ms.")
+    if not 0 <= (pause := round(number * UNIT_NS[unit or "s"])) < 2**55:
+        raise BadRow(f"has {shown(value)} as its delay, which is not from 0 to a year")
+    return pause
+
+
 def _date(spelled: str, order: str | None) -> datetime:
     try:
         return datetime.fromisoformat(spelled)
@@ -165,10 +212,13 @@ def _date(spelled: str, order: str | None) -> datetime:
             )
             for default, guess in ((datetime(2000, 1, 1), order or "dmy"), (datetime(2000, 3, 3), order or "mdy"))
         )
-        if first == second:
-            return cast(datetime, first)
     except (ValueError, ArithmeticError):
         raise BadRow(f"has {shown(spelled)} as its time, which is no number, nor a date with a known zone") from None
+    leading = re.search(r"(?<![\d./:-])(\d\d?)[./-]\d\d?[./-]\d", spelled)
+    if order and leading and int(leading[1]) != (first.day if order == "dmy" else first.month):  # dateutil swaps them
+        raise BadRow(f"has the date {shown(spelled)}, which cannot be read with {setting('date_order', order)}")
+    if first == second:
+        return cast(datetime, first)
     if (first.day, first.month) == (second.month, second.day):
         raise InputError(f"has the date {shown(spelled)}: day or month first? Pass {setting('date_order')} dmy or mdy.")
     raise BadRow(f"has {shown(spelled)} as its time, which lacks a date (a spreadsheet may have cut it)")

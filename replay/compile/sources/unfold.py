@@ -1,0 +1,64 @@
+"""Rows that hold several requests, as one row a request."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from replay.compile.recipe import Traffic
+from replay.compile.sources.messages import has_speaker
+from replay.compile.sources.reading import Record
+
+_QUESTIONS = ("instructions", "questions")
+_ANSWERS = ("outputs", "answers")
+_PASSAGES = ("input", "context", "story", "passage", "document", "article")
+_PROMPTS = {"prompt", "instruction", "question", "query", "messages", "conversations"}
+
+
+def unfolded(rows: Iterable[tuple[str, Any]], traffic: Traffic) -> Iterator[tuple[str, Any]]:
+    is_told = bool(traffic.columns.keys() & {"prompt", "messages"})
+    for place, value in rows:
+        inner = None
+        if isinstance(value, dict):
+            inner = _timed_requests(value) or (None if is_told else _turns(value, place) or _questions(value))
+        if inner:
+            yield from ((f"{place}, item {number}", record) for number, record in enumerate(inner, 1))
+        else:
+            yield place, value
+
+
+def _list_of(kind: type, value: Any) -> list[Any]:
+    return value if isinstance(value, list) and all(isinstance(each, kind) for each in value) else []
+
+
+def _timed_requests(record: Record) -> list[Record]:
+    """AIBrix: the requests that arrive in one millisecond."""
+    if len(record) != 2 or "timestamp" not in record:
+        return []
+    return [{"timestamp_ms": record["timestamp"]} | each for each in _list_of(dict, record.get("requests"))]
+
+
+def _turns(record: Record, place: str) -> list[Record]:
+    """AIPerf and Arena-Hard: the user's side of a session, each turn with settings of its own."""
+    turns = _list_of(dict, record.get("turns")) or [
+        {"payload": each} for each in _list_of(dict, record.get("payloads"))
+    ]
+    has_settings = any(turn.keys() & {"delay", "timestamp", "output_length"} for turn in turns)
+    if not turns or (any(map(has_speaker, turns)) and not has_settings):
+        return []
+    shared = {key: value for key, value in record.items() if key not in ("turns", "payloads")}
+    turns = [{"text" if key == "content" else key: value for key, value in turn.items()} for turn in turns]
+    return [shared | {"session_id": place} | turn for turn in turns]
+
+
+def _questions(record: Record) -> list[Record]:
+    """L-Eval and CoQA: one passage, and a list of questions about it."""
+    asked = next((key for key in _QUESTIONS if key in record), None)
+    passage = asked and next((key for key in _PASSAGES if key in record), None)
+    if not (asked and passage) or record.keys() & _PROMPTS:
+        return []
+    questions = _list_of(str, record[asked])
+    answers: Any = next((record[key] for key in _ANSWERS if key in record), [])
+    answers = answers.get("input_text") if isinstance(answers, dict) else answers
+    shared = {key: value for key, value in record.items() if key not in (asked, passage, *_ANSWERS)}
+    replies = itertools.chain(answers if isinstance(answers, list) else [], itertools.repeat(None))
+    return [shared | {"passage": record[passage], "question": each, "answer": next(replies)} for each in questions]
