@@ -21,6 +21,7 @@ METRIC_COLUMNS = (
     *("status", "scheduled_ns", "released_ns", "started_ns", "sent_ns", "first_token_ns", "last_token_ns"),
     *("chunk_ns", "end_ns", "input_tokens", "output_tokens", "server_input_tokens", "server_output_tokens"),
     *("first_answer_ns", "cached_tokens", "prefix_tokens", "tool_tokens"),
+    *("finish_reason", "reasoning_tokens", "first_chunk_tokens"),
 )
 
 
@@ -76,6 +77,13 @@ class Batch(Measures):
     @cached_property
     def events(self) -> Integers:
         return np.nan_to_num(_floats(self.batch["chunk_ns"].value_lengths())).astype(np.int64)
+
+    @cached_property
+    def reasoning_events(self) -> Integers:
+        if not (self["first_answer_ns"] > self["first_token_ns"]).any():
+            return np.zeros(len(self), np.int64)
+        early = self.event_ns < np.repeat(self["first_answer_ns"], self.events)
+        return np.bincount(np.repeat(np.arange(len(self)), self.events)[early], minlength=len(self))
 
     @cached_property
     def passes(self) -> Integers:

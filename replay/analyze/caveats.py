@@ -16,6 +16,7 @@ class Code(StrEnum):
     LENGTH_MISMATCH = auto()
     NO_USAGE = auto()
     SILENT_TOKENS = auto()
+    UNKNOWN_TPOT = auto()
     PROMPT_MISMATCH = auto()
     UNEVEN_REPLICAS = auto()
 

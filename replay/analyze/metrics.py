@@ -1,6 +1,7 @@
 """Each metric's name and its one definition, for stored rows and for a running journal's records alike."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replay.analyze.slo import Slo
+from replay.analyze.tokens import Tokens, balance
 from replay.trace.outcome import Record, Status
 
 Floats = npt.NDArray[np.float64]
@@ -85,6 +87,11 @@ class Measures(ABC):
         """How many events with output each reply had."""
 
     @cached_property
+    @abstractmethod
+    def reasoning_events(self) -> Integers:
+        """How many of those came before the first answer; 0 if there was none."""
+
+    @cached_property
     def ok(self) -> Mask:
         return self.among("status", Status.OK)
 
@@ -93,13 +100,22 @@ class Measures(ABC):
         return ~self.among("status", *NOT_FAILURES)
 
     @cached_property
-    def has_usage(self) -> Mask:
-        """Some servers fill `usage` with zeros, which is no count of a reply that had output."""
-        return self["server_output_tokens"] >= np.minimum(self.events, 1)
+    def unstreamed(self) -> Mask:
+        no_first: Mask = np.isnan(self["first_token_ns"])
+        return no_first & (self["last_token_ns"] >= 0)
 
     @cached_property
+    def outputless(self) -> Mask:
+        """Embeddings and rerank, which generate nothing."""
+        return self.unstreamed & self.among("finish_reason", None) & (self["server_output_tokens"] < 1)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return balance(self)
+
+    @property
     def tokens_out(self) -> Floats:
-        return np.where(self.has_usage, self["server_output_tokens"], self.events)
+        return self.tokens.output
 
     @cached_property
     def ttft(self) -> Floats:
@@ -111,12 +127,11 @@ class Measures(ABC):
 
     @cached_property
     def e2el(self) -> Floats:
-        return self.ms("sent_ns", "last_token_ns")
+        return (self.tokens.last_ns - self["sent_ns"]) / MS
 
-    @cached_property
+    @property
     def tpot(self) -> Floats:
-        decode = self.ms("first_token_ns", "last_token_ns")
-        return decode / np.where((decode > 0) & (self.tokens_out > 1), self.tokens_out - 1, np.nan)
+        return self.tokens.tpot
 
     @cached_property
     def wait(self) -> Floats:
@@ -130,12 +145,12 @@ class Measures(ABC):
         return np.asarray((self[until] - self[since]) / MS)
 
     def meets(self, slo: Slo) -> Mask:
-        """A reply whose tokens had no text is judged by its end, and one with no TPOT meets any limit on that."""
+        """A reply with no first token is judged by its end, and a TPOT in doubt by the highest that it can be."""
         due = np.where(np.isnan(self["scheduled_ns"]), self["sent_ns"], self["scheduled_ns"])
-        stamps = self["first_token_ns"], self["last_token_ns"]
+        stamps = self["first_token_ns"], self.tokens.last_ns
         first, last = (np.where(np.isnan(stamp), self["end_ns"], stamp) for stamp in stamps)
-        good = self.ok & (self.tokens_out > 0)
-        for felt, limit in ((first - due) / MS, slo.ttft_ms), (self.tpot, slo.tpot_ms), ((last - due) / MS, slo.e2e_ms):
+        good, tpot = self.ok & ((self.tokens_out > 0) | self.unstreamed), self.tokens.tpot_at_most
+        for felt, limit in ((first - due) / MS, slo.ttft_ms), (tpot, slo.tpot_ms), ((last - due) / MS, slo.e2e_ms):
             if limit is not None:
                 good &= ~(felt > limit)
         return good
@@ -154,6 +169,10 @@ class _Records(Measures):
     @cached_property
     def events(self) -> Integers:
         return np.array([len(record.chunk_ns or ()) for record in self._records], np.int64)
+
+    @cached_property
+    def reasoning_events(self) -> Integers:
+        return np.array([bisect_left(r.chunk_ns or (), r.first_answer_ns or 0) for r in self._records], np.int64)
 
 
 def measure_records(records: Sequence[Record]) -> Measures:

@@ -34,7 +34,7 @@ def test_each_metric_follows_its_definition(report):
 
 
 def test_tokens_are_the_servers_count_and_gaps_are_between_events(report):
-    summary = report([row(0, at=range(100, 490, 39), tokens=40, server_input_tokens=130)])
+    summary = report([row(0, at=range(100, 490, 39), tokens=40, server_input_tokens=130, first_chunk_tokens=1)])
     assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (130, 40)
     assert (summary["mean_tpot_ms"], summary["mean_itl_ms"]) == (9, 39)
 

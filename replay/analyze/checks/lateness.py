@@ -27,6 +27,15 @@ _BURST_SHARE = 0.1  # of the replies long enough to tell
 _FEWEST_TO_TELL = 4  # tokens, events or episodes
 _TOKENS_AT_ONCE = 16  # more than speculative decoding or a stream interval puts in one event
 _TARGET_BUSY = 0.5  # of a core, for each worker
+_BUFFERED = (
+    "arrived in bursts, not token by token, so TPOT and ITL do not show decode speed and TTFT may be too high; E2E and "
+    "throughput hold. Turn off buffering in any proxy on the way (in nginx, `proxy_buffering off`), or go straight to "
+    "the server."
+)
+_PACKED = (
+    "came in events of many tokens each, so ITL is not per token, and TTFT includes all the tokens of the first "
+    "event; E2E and throughput hold. Make the server send each token by itself (lower its stream interval)."
+)
 
 
 class Lateness:
@@ -46,11 +55,11 @@ class Lateness:
 
         together = _gaps_near_zero(rows)
         instants = rows.events - together
-        long_enough = rows.ok & (rows.tokens_out >= _FEWEST_TO_TELL) & (rows.events > 0)
+        long_enough = rows.ok & (rows.tokens.shown >= _FEWEST_TO_TELL) & (rows.events > 0)
         in_bursts = long_enough & (
             ((together > rows.gaps / 2) & (rows.events >= _FEWEST_TO_TELL))
-            | (rows.tokens_out >= _TOKENS_AT_ONCE * instants)
-            | ((rows.tokens_out > _TOKENS_AT_ONCE / 2) & (instants == 1))
+            | (rows.tokens.shown >= _TOKENS_AT_ONCE * instants)
+            | ((rows.tokens.shown > _TOKENS_AT_ONCE / 2) & (instants == 1))
         )
         between_ms = rows.ms("first_token_ns", "last_token_ns") / np.maximum(instants - 1, 1)
         silence_ms = np.where(instants > 1, between_ms, np.minimum(rows.ttft, 2 * _STALL_MS))
@@ -67,6 +76,7 @@ class Lateness:
             "merged": merged & (together > 0),
             "long_enough": long_enough,
             "buffered": in_bursts & ~explained,
+            "packed": in_bursts & ~explained & (together <= rows.gaps / 2),
         }
         self._counts.update({name: int(values.sum()) for name, values in found.items()})
 
@@ -94,12 +104,8 @@ class Lateness:
                 f"hold that delay. {workers_advice(self._client)}",
             )
         if counts["buffered"] >= max(_BURST_SHARE * counts["long_enough"], 1 if counts["long_enough"] < 4 else 2):
-            yield Caveat(
-                Code.BURST_DELIVERY,
-                f"{counts['buffered']:,} of {counts['long_enough']:,} replies arrived in bursts, not token by token, "
-                "so TPOT and ITL do not show decode speed and TTFT may be too high; E2E and throughput hold. Turn off "
-                "buffering in any proxy on the way (in nginx, `proxy_buffering off`), or go straight to the server.",
-            )
+            what = _PACKED if counts["packed"] > counts["buffered"] / 2 else _BUFFERED
+            yield Caveat(Code.BURST_DELIVERY, f"{counts['buffered']:,} of {counts['long_enough']:,} replies {what}")
 
     def _touched_by_lateness(self, in_flight: float) -> int:
         """How many requests the client's lateness touched, or 0 if it could not move the figures."""

@@ -1,8 +1,10 @@
 """`prompt_mismatch`: the server counted other prompts than the trace holds."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -10,9 +12,14 @@ from replay.analyze.batch import Batch
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.metrics import Floats
 from replay.trace.metadata import RunMetadata
+from replay.trace.read import TraceFile
+from replay.trace.rows import requests_in
 from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
 
 _TOOLS_PREAMBLE_TOKENS = 400
+_TOOLS_GROWTH = 3  # a template may indent their JSON
+_PASS_TOKENS = 8  # the word that opens each pass of a loop
+_MEDIA = re.compile(r'"type":\s*"(image_url|video_url|audio_url|input_audio|file)"')
 _SLACK, _SLACK_TOKENS = 0.03, 4  # a template trims white space, and tokens merge at its seams
 _SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to hold more messages
 _LEAST_SPREAD_TOKENS = 3
@@ -24,9 +31,11 @@ class Prompts:
 
     columns = ("extra", "model", "endpoint")
 
-    def __init__(self, run: RunMetadata) -> None:
+    def __init__(self, run: RunMetadata, file: TraceFile) -> None:
+        self._file = file
         salt, body = run.settings.salt, run.settings.extra_body
         self._run_tokens = len((salt or "").encode()) + _most_tokens(json.dumps(body) if body else None)
+        self._run_tokens += _PASS_TOKENS * bool(run.settings.load.loop)
         self._counts: Counter[str] = Counter()
         # For each template, the sums of products of 1, the prompt's length and what the server added to it.
         self._moments: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros((3, 3)))
@@ -35,10 +44,14 @@ class Prompts:
         ours, theirs = rows["input_tokens"], rows["server_input_tokens"]
         counted = rows.ok & (theirs > 0) & (ours >= 0)
         extras, extra = rows.labels("extra")
+        tools = np.nan_to_num(rows["tool_tokens"])  # a template may also drop them
         fields = np.array([_most_tokens(text) for text in extras])[extra]
+        fields = np.maximum(fields, _TOOLS_PREAMBLE_TOKENS * (tools > 0) + _TOOLS_GROWTH * tools)
+        fields[rows.outputless] = np.inf  # each text has marks of its own, and a query is read once a document
         added, slack = theirs - ours, ours * _SLACK + _SLACK_TOKENS
         most = TEMPLATE_TOKENS + TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
-        found = {"counted": counted, "fewer": added < -slack, "more": added > most, "ours": ours, "theirs": theirs}
+        found = {"counted": counted, "fewer": added < -slack, "more": added > most}
+        found |= {"ours": ours + tools, "theirs": theirs}
         self._counts.update({name: int(values[counted].sum()) for name, values in found.items()})
 
         (models, model), (endpoints, endpoint) = rows.labels("model"), rows.labels("endpoint")
@@ -48,14 +61,26 @@ class Prompts:
             own = terms[:, template == code]
             self._moments[models[code // len(endpoints)], endpoints[code % len(endpoints)]] += own @ own.T
 
+    def notes(self) -> list[str]:
+        """No bound can tell a template from another tokenizer on short prompts of one length, so the reader judges."""
+        ours, theirs = self._counts["ours"], self._counts["theirs"]
+        if ours == theirs or any(self.warnings()):
+            return []
+        return [
+            f"The server counted {theirs:,} prompt tokens where the trace has {ours:,}, and the figures use its count. "
+            "A chat template and images add tokens, and another tokenizer counts otherwise."
+        ]
+
     def warnings(self) -> Iterator[Caveat]:
         counts = self._counts
-        if differing := counts["fewer"] + counts["more"]:
+        more = 0 if counts["more"] and self._has_media else counts["more"]
+        slope = max(map(_clear_slope, self._moments.values()), key=abs, default=0)
+        if differing := counts["fewer"] + more:
             what = (
                 f"counts differ from the trace's for {differing:,} of {counts['counted']:,} prompts "
-                f"({counts['fewer']:,} shorter, {counts['more']:,} longer than a chat template explains)"
+                f"({counts['fewer']:,} shorter, {more:,} longer than a chat template explains)"
             )
-        elif slope := max(map(_clear_slope, self._moments.values()), key=abs, default=0):
+        elif slope and not self._has_media:
             what = f"tokenizer seems to differ: it counts {100 + 100 * slope:.0f} tokens for 100 of the trace's"
         else:
             return
@@ -70,6 +95,13 @@ class Prompts:
             f"has {counts['ours']:,}. So it did other prefill work than the trace states, which moves TTFT. {cut} "
             "the trace with the model's `--tokenizer`.",
         )
+
+    @cached_property
+    def _has_media(self) -> bool:
+        """Only the server can count an image. This reads the prompts, so it is asked only before a warning."""
+        batches = self._file.batches(self._file.request_columns)
+        messages = (message for batch in batches for request in requests_in(batch) for message in request.messages)
+        return any(message.extra and _MEDIA.search(message.extra) for message in messages)
 
 
 def _most_tokens(body_fields: str | None) -> int:

@@ -1,4 +1,4 @@
-"""`length_mismatch`, `no_usage` and `silent_tokens`: replies whose tokens are not those asked for, or not all seen."""
+"""Replies whose tokens are not those asked for, or for which the token balance does not come out."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,53 +7,58 @@ import numpy as np
 
 from replay.analyze.batch import Batch
 from replay.analyze.caveats import Caveat, Code
-from replay.analyze.metrics import Mask
 from replay.trace.metadata import RunMetadata
 
-_SILENT_SHARE = 0.1  # of a reply's tokens, of its decode time, and of the replies
-_LEAST_SILENCE_MS = 20
+_OFTEN = 0.1  # of the replies
 _PACKED = 1.5  # tokens an event
 
 
 class Replies:
-    columns = ("finish_reason",)
+    columns = ()
 
     def __init__(self, run: RunMetadata) -> None:
         self._forced = run.server.forces_length
         self._counts: Counter[str] = Counter()
 
     def add(self, rows: Batch) -> None:
-        asked, got = rows["output_tokens"], rows.tokens_out
+        tokens, asked = rows.tokens, rows["output_tokens"]
         # An event holds one token or more, so too few events prove nothing unless the server also stopped by itself.
-        known_short = rows.has_usage | rows.among("finish_reason", "stop", "tool_calls", "content_filter")
-        known_short |= (rows.events == 0) & ~rows.among("finish_reason", "length")
+        stopped = rows.among("finish_reason", "stop", "tool_calls", "content_filter")
+        stopped |= (rows.events == 0) & ~rows.among("finish_reason", "length")
+        known_short = tokens.counted | (stopped & ~rows.unstreamed)
         found = {
             "ok": rows.ok,
-            "shorter": (got < asked) & known_short,
-            "longer": got > asked,
-            "no_usage": ~rows.has_usage,
-            "doubtful": (got < asked) & ~known_short,
-            "silent": _ended_in_silence(rows),
+            "shorter": (tokens.output < asked) & known_short,
+            "longer": tokens.output > asked,
+            "no_usage": ~tokens.counted,
+            "doubtful": (tokens.output < asked) & ~known_short,
+            "silent": tokens.silent,
+            "undercounted": tokens.undercounted,
+            "first_unknown": tokens.first_unknown,
+            "unstreamed": rows.unstreamed,
             "events": rows.events,
+            "shown": tokens.shown * (rows.events > 0),
             "asked": asked,
-            "got": got,
+            "got": tokens.output,
         }
-        self._counts.update({name: int(np.sum(values[rows.ok])) for name, values in found.items()})
+        generated = rows.ok & ~rows.outputless
+        self._counts.update({name: int(np.sum(values[generated])) for name, values in found.items()})
 
     def notes(self) -> list[str]:
         counts = self._counts
-        if not 0 < counts["events"] * _PACKED <= counts["got"] or self._often_silent():
-            return []
-        return [
-            f"The server counted {counts['got'] / counts['events']:.1f} tokens an event, so ITL is not per token. If "
-            "it never streamed some of them, such as hidden reasoning, TPOT is too low."
-        ]
+        notes = [caveat.message for name, caveat in self._imbalances() if not self._often(name)]
+        if 0 < counts["events"] * _PACKED <= counts["shown"]:
+            notes.append(
+                f"The server counted {counts['shown'] / counts['events']:.1f} tokens an event, so ITL is not per "
+                "token. If some are hidden reasoning that its `usage` does not declare, TPOT is too low."
+            )
+        return notes
 
     def warnings(self) -> Iterator[Caveat]:
         counts = self._counts
         if wrong := counts["shorter"] + counts["longer"]:
             cure = (
-                "Length was not forced: use an engine that can force it, and leave forcing on."
+                "Length was not forced: use an engine and an API that can force it, and leave forcing on."
                 if self._forced is False
                 else "Check that the server obeys `ignore_eos` and `max_tokens`, and that replies fit its context."
             )
@@ -65,31 +70,48 @@ class Replies:
                 f"throughput do not compare with other runs. {cure}",
             )
         if counts["no_usage"]:
-            doubt = f" {counts['doubtful']:,} had fewer events than tokens asked for, and may or may not be short."
-            yield Caveat(
-                Code.NO_USAGE,
-                f"{counts['no_usage']:,} of {counts['ok']:,} replies came without token counts, so each event counts "
-                "as one token. Where an event holds several, throughput is too low and TPOT too high."
-                f"{doubt if counts['doubtful'] else ''} Make the server, or its proxy, obey "
-                "`stream_options.include_usage`.",
-            )
-        if self._often_silent():
-            yield Caveat(
+            yield Caveat(Code.NO_USAGE, f"{self._some('no_usage')} came without token counts, so {self._uncounted()}")
+        yield from (caveat for name, caveat in self._imbalances() if self._often(name))
+
+    def _uncounted(self) -> str:
+        if self._counts["unstreamed"]:
+            return "their output counts for nothing and throughput is too low. Stream them, so that events are counted."
+        doubt = f" {self._counts['doubtful']:,} had fewer events than tokens asked for, and may or may not be short."
+        return (
+            "each event counts as one token. Where an event holds several, throughput is too low and TPOT too high."
+            f"{doubt if self._counts['doubtful'] else ''} Make the server, or its proxy, obey "
+            "`stream_options.include_usage`."
+        )
+
+    def _imbalances(self) -> Iterator[tuple[str, Caveat]]:
+        """Each is a warning if it is often so, and else a note."""
+        for name, code, what in (
+            (
+                "silent",
                 Code.SILENT_TOKENS,
-                f"{counts['silent']:,} of {counts['ok']:,} replies went on well after their last text, and the server "
-                "counted tokens that no event showed. Special tokens have no text, and a model may write them when "
-                "forced past its end. TPOT and E2E stop at the last text, so they are too low; TTFT and throughput "
-                """hold. On vLLM or SGLang, pass --extra-body '{"skip_special_tokens": false}'.""",
-            )
+                "went on well after their last event, and the server counted tokens that no event showed. Special "
+                "tokens have no text, and a model may write them when forced past its end. Their E2E, and their TPOT "
+                "if they had two events, run to the end of the response, and may be a little high; ITL leaves those "
+                """tokens out. On vLLM or SGLang, pass --extra-body '{"skip_special_tokens": false}'.""",
+            ),
+            (
+                "undercounted",
+                Code.UNKNOWN_TPOT,
+                "had more events than the server counted tokens, so they have no TPOT. It may leave reasoning out of "
+                "its count, and throughput is then too low; or a gateway splits tokens. TTFT and E2E hold.",
+            ),
+            (
+                "first_unknown",
+                Code.UNKNOWN_TPOT,
+                "had fewer events than tokens, and the result does not say how many the first event held, so they "
+                "have no TPOT. E2E and throughput hold. Run the trace again, or have each token sent by itself.",
+            ),
+        ):
+            if self._counts[name]:
+                yield name, Caveat(code, f"{self._some(name)} {what}")
 
-    def _often_silent(self) -> bool:
-        return self._counts["silent"] >= max(_SILENT_SHARE * self._counts["ok"], 1)
+    def _often(self, name: str) -> bool:
+        return self._counts[name] >= _OFTEN * self._counts["ok"]
 
-
-def _ended_in_silence(rows: Batch) -> Mask:
-    """The time after the last event fits the tokens that had none. Several tokens an event leave no such time."""
-    unseen, silence_ms = rows.tokens_out - rows.events, rows.ms("last_token_ns", "end_ns")
-    decode_ms = rows.ms("first_token_ns", "last_token_ns")
-    least_ms = np.maximum(unseen * decode_ms / np.maximum(rows.gaps, 1) / 2, _SILENT_SHARE * decode_ms)
-    steady = rows.gaps > 0
-    return steady & (unseen >= _SILENT_SHARE * rows.tokens_out) & (silence_ms > np.maximum(least_ms, _LEAST_SILENCE_MS))
+    def _some(self, name: str) -> str:
+        return f"{self._counts[name]:,} of {self._counts['ok']:,} replies"

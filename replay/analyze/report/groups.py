@@ -9,7 +9,7 @@ from enum import StrEnum, auto
 import numpy as np
 
 from replay.analyze.batch import NO_TAG, Batch, read_batches
-from replay.analyze.metrics import MS, Floats, Latency, Mask
+from replay.analyze.metrics import MS, Floats, Mask
 from replay.errors import InputError, setting
 from replay.trace.read import TraceFile
 
@@ -73,7 +73,7 @@ def lay_out(file: TraceFile, window_s: tuple[float, float] | None = None) -> Lay
         last_end = np.fmax.reduce(rows["end_ns"], initial=last_end)
         arrived = rows["arrival_ns"][rows.passes == 0]
         first_arrival, last_arrival = arrived.min(initial=first_arrival), arrived.max(initial=last_arrival)
-        e2el = rows.samples(Latency.E2E, rows.ok)
+        e2el = rows.ms("sent_ns", "last_token_ns")[rows.ok & (rows["last_token_ns"] >= rows["sent_ns"])]
         e2e_ns, replies, arrivals = e2e_ns + e2el.sum() * MS, replies + len(e2el), arrivals + len(arrived)
         has_turns = has_turns or bool(rows["turn"].any())
         for kind, seen in counts.items():

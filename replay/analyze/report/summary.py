@@ -95,7 +95,7 @@ def run_report(
     run, layout = RunMetadata.read(file.metadata), layout or lay_out(file)
     missing_load = shortfalls(file, run)
     outcomes, cache, lateness, replies = Outcomes(run), Cache(run), Lateness(run), Replies(run)
-    prompts = Prompts(run)
+    prompts = Prompts(run, file)
     figures, steady, groups = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
     phases, session_notes = _add_sessions(figures, [file], layout, quantiles)
     warnings = [
@@ -114,7 +114,14 @@ def run_report(
         frozenset(each.cause for each in missing_load),
         run,
         warnings=warnings,
-        notes=[*cache.notes(), *lateness.notes(), *replies.notes(), *session_notes, *_missing_figures(figures, slo)],
+        notes=[
+            *cache.notes(),
+            *lateness.notes(),
+            *replies.notes(),
+            *prompts.notes(),
+            *session_notes,
+            *_missing_figures(figures, slo),
+        ],
     )
     return Report(str(file.path), slo, figures, steady, groups, phases, layout.arrival_rate, findings)
 

@@ -1,0 +1,94 @@
+"""The token balance: the server's counts against the events that were seen.
+
+TPOT is the time between two stamps over the tokens between them. That is one less than the reply's tokens only if
+each came in an event of its own. Tokens may also be hidden (reasoning), share an event, have no text, or be left out
+of the count. Each step below settles one of these, and a TPOT that they leave in doubt is NaN.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from replay.analyze.metrics import Floats, Mask, Measures
+
+_DOUBT = 0.05  # the most that a TPOT may be off by, for want of a count
+_SPARE_EVENTS = 2  # a tool's name, say, may have an event and no token of its own
+_SILENT_SHARE = 0.1  # of a reply's tokens, and of its decode time
+_LEAST_SILENCE_NS = 20e6
+_LONGEST_TOKEN = 3  # in mean tokens' worth of text
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One value a request."""
+
+    counted: Mask  # the server gave a count; without one, each event counts as one token
+    output: Floats  # all that were generated, reasoning included
+    shown: Floats  # those that the events held
+    last_ns: Floats  # when the last was generated
+    tpot: Floats  # in ms
+    tpot_at_most: Floats  # the same, but for one in doubt the highest that it can be
+    silent: Mask  # the reply ended in tokens that no event showed
+    undercounted: Mask  # it had more events than tokens, and reasoning does not explain them
+    first_unknown: Mask  # events held several tokens, and the result does not say how many the first did
+
+
+def balance(rows: Measures) -> Tokens:
+    events, thoughts = rows.events, rows.reasoning_events
+    counted = rows["server_output_tokens"] >= np.minimum(events, 1)  # some servers fill `usage` with zeros
+    stated = np.where(counted, rows["server_output_tokens"], events)
+    declared = np.nan_to_num(rows["reasoning_tokens"])
+
+    reasoning = np.where(declared > 0, declared, thoughts)
+    left_out = counted & ((events - stated > reasoning / 2) | (declared > stated))
+    output = stated + reasoning * left_out
+
+    # Reasoning that was hidden, or only summarised, is no part of the span: that then starts at the first answer.
+    answer, answer_events = output - declared, events - thoughts
+    fewer_shown = declared > _with_slack(thoughts * answer / np.maximum(answer_events, 1)) * (thoughts > 0)
+    hidden = counted & fewer_shown & (answer_events <= _with_slack(answer)) & (events < output)
+    tokens, stamps = np.where(hidden, answer, output), np.where(hidden, answer_events, events)
+    summarised = hidden & (thoughts > 0)
+    first_ns = np.where(summarised, rows["first_answer_ns"], rows["first_token_ns"])
+
+    tokens = tokens - ((tokens == stamps + 1) & rows.among("finish_reason", "stop"))  # the end token has no text
+
+    silent = _ended_in_silence(tokens, stamps, rows["last_token_ns"] - first_ns, rows["end_ns"] - rows["last_token_ns"])
+    last_ns = np.where(silent, rows["end_ns"], rows["last_token_ns"])
+
+    an_event = np.maximum(tokens / np.maximum(stamps, 1), 1)
+    by_text = np.where(summarised, np.nan, rows["first_chunk_tokens"] * tokens / np.maximum(stated, 1))
+    first_unknown = (stamps > 1) & ~silent & np.isnan(by_text) & (an_event - 1 > _DOUBT * (tokens - 1))
+    in_first = np.where(first_unknown, an_event, np.where(silent, 1, _in_first_event(by_text, an_event)))
+    between = np.maximum(tokens - in_first, np.minimum(tokens, stamps) - 1)
+
+    span_ms = (last_ns - first_ns) / 1e6
+    tpot = span_ms / np.where((span_ms > 0) & (stamps > 1) & (between > 0), between, np.nan)
+    undercounted = stamps > _with_slack(tokens)
+    shown = np.where(silent, events, tokens + thoughts * summarised)
+    known = np.where(first_unknown | undercounted, np.nan, tpot)
+    return Tokens(counted, output, shown, last_ns, known, tpot, silent, undercounted, first_unknown)
+
+
+def _with_slack(tokens: Floats) -> Floats:
+    return tokens * (1 + _DOUBT) + _SPARE_EVENTS
+
+
+def _ended_in_silence(tokens: Floats, stamps: Floats, span_ns: Floats, silence_ns: Floats) -> Mask:
+    """The time after the last event fits the tokens that had none. Several tokens an event leave no such time."""
+    unseen = tokens - stamps
+    least_ns = np.maximum(unseen * span_ns / np.maximum(stamps - 1, 1) / 2, _SILENT_SHARE * span_ns)
+    many_unseen: Mask = (stamps > 0) & (unseen >= np.maximum(_SILENT_SHARE * tokens, 1))
+    long_enough: Mask = silence_ns > np.maximum(least_ns, _LEAST_SILENCE_NS)
+    return many_unseen & long_enough
+
+
+def _in_first_event(by_text: Floats, an_event: Floats) -> Floats:
+    """Servers send the first token alone, or as many as in any event. The text is too rough to tell finer than that,
+    unless it is far from both."""
+    as_the_others = np.abs(by_text - an_event) <= 2 * _DOUBT * an_event
+    return np.where(as_the_others, an_event, np.where(by_text > _LONGEST_TOKEN, by_text, 1))
