@@ -18,10 +18,36 @@ CHAT = [{"role": "user", "content": Q}, {"role": "assistant", "content": A}]
 CHOICES = ["the baker", "the cook", "the old vicar", "nobody"]  # 8
 
 READ = {  # a row, and the words of its prompt and its reply
-    "SQuAD": ({"id": "5", "title": "Bells of the town", "context": PASSAGE, "question": Q, "answers": {"text": [A], "answer_start": [8]}}, 22, 3),
-    "LongBench": ({"input": Q, "context": PASSAGE, "answers": [A], "length": 18, "dataset": "qa", "all_classes": None, "_id": "f" * 48}, 22, 3),
+    "SQuAD": (
+        {
+            "id": "5",
+            "title": "Bells of the town",
+            "context": PASSAGE,
+            "question": Q,
+            "answers": {"text": [A], "answer_start": [8]},
+        },
+        22,
+        3,
+    ),
+    "LongBench": (
+        {
+            "input": Q,
+            "context": PASSAGE,
+            "answers": [A],
+            "length": 18,
+            "dataset": "qa",
+            "all_classes": None,
+            "_id": "f" * 48,
+        },
+        22,
+        3,
+    ),
     "InfiniteBench": ({"id": 0, "context": PASSAGE, "input": Q, "answer": [A], "options": []}, 22, 3),
-    "HotpotQA": ({"question": Q, "answer": A, "type": "bridge", "context": {"title": ["Bells"], "sentences": [[PASSAGE]]}}, 23, 3),
+    "HotpotQA": (
+        {"question": Q, "answer": A, "type": "bridge", "context": {"title": ["Bells"], "sentences": [[PASSAGE]]}},
+        23,
+        3,
+    ),
     "BoolQ": ({"question": Q, "answer": True, "passage": PASSAGE}, 22, 1),
     "RACE": ({"example_id": "h1.txt", "article": PASSAGE, "answer": "A", "question": Q, "options": CHOICES}, 30, 1),
     "MMLU": ({"question": Q, "subject": "high_school_bells", "choices": CHOICES, "answer": 0}, 12, 1),
@@ -29,9 +55,17 @@ READ = {  # a row, and the words of its prompt and its reply
     "RAG with its prompt": ({"prompt": f"{PASSAGE} {Q}", "context": PASSAGE, "question": Q, "answer": A}, 22, 3),
     "Dolly": ({"instruction": Q, "context": PASSAGE, "response": A, "category": "closed_qa"}, 22, 3),
     "Alpaca with its template": ({"instruction": Q, "input": "", "output": A, "text": f"{LONG} ### {Q} ### {A}"}, 4, 3),
-    "AlpacaEval": ({"instruction": Q, "output": A, "generator": "text_davinci_003", "dataset": "helpful base of the old set"}, 4, 3),
+    "AlpacaEval": (
+        {"instruction": Q, "output": A, "generator": "text_davinci_003", "dataset": "helpful base of the old set"},
+        4,
+        3,
+    ),
     "OpenOrca": ({"id": "niv.1", "system_prompt": "Be kind", "question": Q, "response": A}, 6, 3),
-    "MATH": ({"problem": Q, "level": "Level 5", "type": "Counting and Probability", "solution": LONG, "answer": A}, 4, 3),
+    "MATH": (
+        {"problem": Q, "level": "Level 5", "type": "Counting and Probability", "solution": LONG, "answer": A},
+        4,
+        3,
+    ),
     "HumanEval": ({"task_id": "H/0", "prompt": Q, "canonical_solution": A, "test": LONG, "entry_point": "rang"}, 4, 3),
     "Medical o1": ({"Question": Q, "Complex_CoT": LONG, "Response": A}, 4, 3),
     "MetaMathQA": ({"type": "Rephrased", "query": Q, "original_question": "Who was ringing?", "response": A}, 4, 3),
@@ -39,16 +73,51 @@ READ = {  # a row, and the words of its prompt and its reply
     "Preferences": ({"prompt": Q, "chosen": CHAT, "rejected": [CHAT[0], {"role": "assistant", "content": LONG}]}, 4, 3),
     "UltraChat": ({"prompt": Q, "prompt_id": "f" * 64, "messages": CHAT}, 4, 3),
     "OpenR1": ({"problem": Q, "solution": LONG, "generations": [LONG, LONG], "messages": CHAT}, 4, 3),
-    "WildChat": ({"conversation_hash": "f" * 32, "conversation": CHAT, "turn": 1, "header": {"user-agent": LONG}, "country": "Peru"}, 4, 3),
-    "LMSYS-Chat": ({"conversation_id": "f" * 32, "model": "m", "conversation": CHAT, "turn": 1, "language": "English"}, 4, 3),
+    "WildChat": (
+        {
+            "conversation_hash": "f" * 32,
+            "conversation": CHAT,
+            "turn": 1,
+            "header": {"user-agent": LONG},
+            "country": "Peru",
+        },
+        4,
+        3,
+    ),
+    "LMSYS-Chat": (
+        {"conversation_id": "f" * 32, "model": "m", "conversation": CHAT, "turn": 1, "language": "English"},
+        4,
+        3,
+    ),
     "SWIFT": ({"query": Q, "response": A, "history": [["Hello there", "Hello"]], "output_len": 3}, 7, 3),
-    "SWE-agent": ({"instance_id": "a__b-1", "trajectory": [{"role": "user", "text": Q}, {"role": "ai", "text": A}], "generated_patch": LONG}, 4, 3),
+    "SWE-agent": (
+        {
+            "instance_id": "a__b-1",
+            "trajectory": [{"role": "user", "text": Q}, {"role": "ai", "text": A}],
+            "generated_patch": LONG,
+        },
+        4,
+        3,
+    ),
     "LangChain": ({"messages": [{"type": "human", "content": Q}, {"type": "ai", "content": A}]}, 4, 3),
-    "Gemini": ({"contents": [{"role": "user", "parts": [{"text": Q}]}, {"role": "model", "parts": [{"text": A}]}]}, 4, 3),
-    "A label beside a short prompt": ({"prompt": "Hi", "response": A, "source": "Grade school word problems, second edition", "url": "https://a.example/b"}, 1, 3),
+    "Gemini": (
+        {"contents": [{"role": "user", "parts": [{"text": Q}]}, {"role": "model", "parts": [{"text": A}]}]},
+        4,
+        3,
+    ),
+    "A label beside a short prompt": (
+        {
+            "prompt": "Hi",
+            "response": A,
+            "source": "Grade school word problems, second edition",
+            "url": "https://a.example/b",
+        },
+        1,
+        3,
+    ),
     "A container's image": ({"prompt": Q, "response": A, "image": "python:3.11"}, 4, 3),
     "A dataset's extra notes": ({"prompt": Q, "response": A, "extra": {"seen": 3}}, 4, 3),
-}  # fmt: skip
+}
 
 REFUSED = {  # a row, and the words of its prompt once the flags that the refusal gives are passed
     "SciQ": ({"question": Q, "distractor1": "the cook", "answer": A, "support": PASSAGE}, 22),

@@ -17,32 +17,59 @@ LINK = "https://pictures.example/a.png"
 CHAT = {
     "messages": [
         {"role": "system", "content": "Be brief"},
-        {"role": "user", "content": [{"type": "text", "text": "Mend it"}, {"type": "image_url", "image_url": {"url": LINK}}]},
-        {"role": "assistant", "content": "Looking", "tool_calls": [{"id": "t1", "type": "function", "function": {"name": "read", "arguments": '{"n":1}'}}]},
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "Mend it"}, {"type": "image_url", "image_url": {"url": LINK}}],
+        },
+        {
+            "role": "assistant",
+            "content": "Looking",
+            "tool_calls": [{"id": "t1", "type": "function", "function": {"name": "read", "arguments": '{"n":1}'}}],
+        },
         {"role": "tool", "tool_call_id": "t1", "content": "all well"},
     ],
     "max_tokens": 9,
     "temperature": 0.5,
     "tool_choice": {"type": "function", "function": {"name": "read"}},
     "tools": [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}}],
-}  # fmt: skip
+}
 MESSAGES = {
-    "system": [{"type": "text", "text": "x-anthropic-billing-header: 1"}, {"type": "text", "text": "Be brief", "cache_control": {}}],
+    "system": [
+        {"type": "text", "text": "x-anthropic-billing-header: 1"},
+        {"type": "text", "text": "Be brief", "cache_control": {}},
+    ],
     "messages": [
-        {"role": "user", "content": [{"type": "text", "text": "Mend it"}, {"type": "image", "source": {"type": "url", "url": LINK}}]},
-        {"role": "assistant", "content": [{"type": "text", "text": "Looking"}, {"type": "tool_use", "id": "t1", "name": "read", "input": {"n": 1}}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "all well"}]}]},
+        {
+            "role": "user",
+            "content": [{"type": "text", "text": "Mend it"}, {"type": "image", "source": {"type": "url", "url": LINK}}],
+        },
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "text", "text": "Looking"},
+                {"type": "tool_use", "id": "t1", "name": "read", "input": {"n": 1}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "all well"}]}
+            ],
+        },
     ],
     "max_tokens": 9,
     "temperature": 0.5,
     "thinking": {"type": "disabled"},
     "tool_choice": {"type": "tool", "name": "read"},
     "tools": [{"name": "read", "input_schema": SCHEMA}, {"type": "web_search_20250305", "name": "web_search"}],
-}  # fmt: skip
+}
 RESPONSES = {
     "instructions": "Be brief",
     "input": [
-        {"role": "user", "content": [{"type": "input_text", "text": "Mend it"}, {"type": "input_image", "image_url": LINK}]},
+        {
+            "role": "user",
+            "content": [{"type": "input_text", "text": "Mend it"}, {"type": "input_image", "image_url": LINK}],
+        },
         {"type": "reasoning", "summary": [], "encrypted_content": "x"},
         {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Looking"}]},
         {"type": "function_call", "id": "fc1", "call_id": "t1", "name": "read", "arguments": '{"n":1}'},
@@ -53,7 +80,7 @@ RESPONSES = {
     "store": False,
     "tool_choice": {"type": "function", "name": "read"},
     "tools": [{"type": "function", "name": "read", "parameters": SCHEMA}],
-}  # fmt: skip
+}
 
 
 def sent(made, index=0):
@@ -171,13 +198,16 @@ WHAT = {"type": "text", "text": "What colour?"}
 @pytest.mark.parametrize(
     "row",
     [
-        {"image": "red.png", "conversations": [{"from": "human", "value": "<image>\nWhat colour?"}, {"from": "gpt", "value": "Red"}]},
+        {
+            "image": "red.png",
+            "conversations": [{"from": "human", "value": "<image>\nWhat colour?"}, {"from": "gpt", "value": "Red"}],
+        },
         asking({"type": "image"}, WHAT) | {"images": ["images\\red.png"]},
         asking({"type": "image", "image": "images/red.png"}, WHAT),
         asking({"type": "image_url", "image_url": {"url": "file://images/red.png"}}, WHAT),
         {"text": "What colour?", "image": "images/red.png", "output_length": 1},
     ],
-)  # fmt: skip
+)
 def test_a_local_image_that_a_dataset_names_is_in_the_trace(make, save, picture, row):
     made = make(save([row]))
     assert (pictures(made, 0), made.prompts) == ([picture], ["What colour?"])
