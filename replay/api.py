@@ -99,7 +99,7 @@ def run_trace(
     if stopped and stopped.reason is StopReason.INTERRUPTED:
         raise KeyboardInterrupt
     if stopped:
-        _log.warning("The run stopped early: %s", stopped.message)
+        _note(f"The run stopped early: {stopped.message}")
     return load(output)
 
 

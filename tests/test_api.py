@@ -74,3 +74,15 @@ def test_run_trace_takes_every_setting_with_its_default():
     keywords = inspect.signature(replay.run_trace).parameters
     assert keywords.keys() - {"trace", "output", "force"} == ABOUT.keys()
     assert settings_of({name: each.default for name, each in keywords.items()}) == Settings()
+
+
+def test_a_tables_run_can_be_recovered_after_its_result_could_not_be_written(url, trace_of, tmp_path, monkeypatch):
+    def full_disk(*args, **options):
+        raise replay.ReplayError("No space left on device.")
+
+    table, result = replay.load(trace_of(3)), tmp_path / "r.parquet"
+    with monkeypatch.context() as patch, pytest.raises(replay.ReplayError, match="replay recover"):
+        patch.setattr("replay.trace.result.write_file", full_disk)
+        replay.run_trace(table, result, url=url)
+    cli("recover", result)
+    assert replay.load(result)["status"].to_pylist() == ["ok"] * 3

@@ -19,6 +19,7 @@ _OF_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding",
 _OF_ONE_HOP |= {"proxy-authorization", "proxy-authenticate", "proxy-connection"}
 _SENT_WHOLE_BYTES = 1 << 20  # a larger body is passed on while it comes
 _APIS = sorted(APIS.values(), key=lambda api: -len(api.path))  # /chat/completions ends in /completions
+_SETTLE_S, _KEPT_S = 0.25, 3  # servers commonly close an idle connection after 5 s
 _LOST = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -26,11 +27,8 @@ class Proxy:
     def __init__(self, url: str, keep: Callable[[Exchange], None]) -> None:
         self._upstream, self._keep = Target.parse(url, {}), keep
         self._base = urlsplit(url.strip() if "://" in url else f"//{url.strip()}").path.rstrip("/")
-        # A server may close a kept connection just as it is used again; llama.cpp does after every stream. Nothing is
-        # retried here, so connections are kept only where a new one costs a TLS handshake, and not for long.
-        reuse: dict[str, Any] = {"keepalive_timeout": 4} if self._upstream.tls else {"force_close": True}
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, **reuse),
+            connector=_WaryConnector(limit=0, keepalive_timeout=_KEPT_S),
             timeout=aiohttp.ClientTimeout(),  # the application decides how long to wait
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
@@ -102,6 +100,17 @@ class Proxy:
             path = self._upstream.prefix + path.removeprefix("/v1") if path.startswith("/v1/") else self._base + path
         query = "&".join(filter(None, (self._upstream.query, query)))
         return URL(self._upstream.origin + path + (query and f"?{query}"), encoded=True)
+
+
+class _WaryConnector(aiohttp.TCPConnector):
+    """llama.cpp offers to keep a connection, then closes it after the stream. A request that met that close would be
+    lost, since none is retried. So a connection is used again only once it has stayed open for a moment."""
+
+    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
+        if should_close:
+            super()._release(key, protocol, should_close=True)
+        else:
+            asyncio.get_running_loop().call_later(_SETTLE_S, super()._release, key, protocol)
 
 
 class _Verbatim(web.StreamResponse):

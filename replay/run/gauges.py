@@ -36,11 +36,9 @@ def read_gauges(route: Route) -> Sample:
 
 
 @contextlib.contextmanager
-def sampling(routes: Route | Sequence[Route], notify: Callable[[str], None]) -> Iterator[Samples]:
+def sampling(routes: Sequence[Route], notify: Callable[[str], None]) -> Iterator[Samples]:
     """Yields a list that grows with samples."""
-    replicas = {
-        route.target.shown: (route, _places(route)) for route in ([routes] if isinstance(routes, Route) else routes)
-    }
+    replicas = {route.target.shown: (route, _places(route)) for route in routes}
     samples: Samples = []
     stopping = threading.Event()
 

@@ -54,7 +54,7 @@ def test_bytes_and_headers_pass_unchanged_and_the_call_is_one_line(upstream, pro
     assert headers == [("Set-Cookie", "a=1"), ("Set-Cookie", "b=2"), ("X-Odd", "y")]
     seen = upstream.requests[1]
     assert (seen.raw, seen.path) == (body, "/gateway/v1/chat/completions?a=%2F+b")
-    assert seen.headers.keys() == {"host", "connection", "content-length", "accept-encoding", "x-mine", "x-session-id"}
+    assert seen.headers.keys() == {"host", "content-length", "accept-encoding", "x-mine", "x-session-id"}
     first, line = proxy.take(2)
     assert (line["api"], line["request"], line["status"], line["error"]) == ("chat", CHAT, 200, None)
     assert (line["usage"]["input_tokens"], line["usage"]["output_tokens"], line["output_text"]) == (9, 7, None)
@@ -116,6 +116,17 @@ def test_compressed_bodies_pass_packed_and_are_recorded_unpacked(upstream, proxy
     assert proxy.send(sent, headers={"Content-Encoding": coding}).read() == reply
     [line] = proxy.take()
     assert (upstream.requests[0].raw, line["request"], line["usage"]["output_tokens"]) == (sent, request, 2)
+
+
+def test_a_server_that_closes_after_each_stream_loses_no_call(upstream, proxy):
+    async def script(exchange):
+        await exchange.stream()
+        await asyncio.sleep(0.01)
+        exchange.hang_up()
+
+    upstream.script = script
+    assert all(proxy.send().read().endswith(DONE) for _ in range(10))
+    assert [line["error"] for line in proxy.take(10)] == [None] * len(upstream.requests)
 
 
 def test_other_routes_pass_unrecorded_and_only_to_the_upstream(upstream, proxy, serve):

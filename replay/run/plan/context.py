@@ -20,7 +20,7 @@ def check_context(trace: TraceFile, settings: Settings, server: Server, notify: 
     """Refuses requests that a usual template takes over the context, and names those that a long one would."""
     if not server.contexts:
         return
-    tokens = trace.integers("input_tokens") + trace.integers("output_tokens")
+    tokens = trace.prompt_tokens() + trace.integers("output_tokens")
     template = TEMPLATE_TOKENS + TOKENS_A_TURN * trace.integers("turn")
     if (tokens + template).max() <= min(server.contexts.values()):
         return
@@ -28,25 +28,25 @@ def check_context(trace: TraceFile, settings: Settings, server: Server, notify: 
     for batch in trace.batches(["model", "endpoint"]):
         for model, endpoint in zip(batch["model"].to_pylist(), batch["endpoint"].to_pylist(), strict=True):
             api = APIS[settings.endpoint or endpoint or "chat"]
-            limits.append(
-                server.contexts.get(model, _UNLIMITED) if api.generates else _UNLIMITED
-            )  # each text has its own
+            limited = api.generates and model in server.contexts  # a batch of texts has the context for each
+            limits.append(server.contexts[model] if limited else _UNLIMITED)
             templated.append(api.name != "completions" and server.engine.has_template)
     contexts = np.minimum(limits, _UNLIMITED)
     template = np.minimum(template * templated, contexts // 4)
     if (over := tokens + template // _LIKELY_SHARE > contexts).any():
         context = int(contexts[over].min())
         room = context - int(template[contexts == context].max())
-        fitting = shlex.quote(str(trace.path.with_name(f"{trace.path.stem}-fits.parquet")))
-        allowance = (
-            f", and a chat template adds about {extra}" if (extra := template[over].max() // _LIKELY_SHARE) else ""
+        extra = template[over].max() // _LIKELY_SHARE
+        source, fitting = (
+            shlex.quote(str(path)) for path in (trace.path, trace.path.with_name(f"{trace.path.stem}-fits.parquet"))
         )
         raise InputError(
             f"{over.sum():,} of the {trace.num_rows:,} requests do not fit the server's context of {context:,} tokens: "
-            f"the longest has {tokens[over].max():,}, prompt and reply{allowance} ({NO_CHECK}). If the text was "
-            f"generated, as for a log, converting its source with `--fit-context {room}` scales all requests to fit. "
-            f"This keeps those that fit now:\n  replay convert {shlex.quote(str(trace.path))} -o {fitting} "
-            f"--max-total-tokens {room}"
+            f"the longest has {tokens[over].max():,}, prompt and reply"
+            + (f", and a chat template adds about {extra}" if extra else "")
+            + f" ({NO_CHECK}). If the text is generated, this scales every request to fit:\n"
+            f"  replay convert {source} -o {fitting} --fit-context {context}\n"
+            f"This keeps only those that fit:\n  replay convert {source} -o {fitting} --max-total-tokens {room}"
         )
     if close := (tokens + template > contexts).sum():
         notify(f"{close:,} requests nearly fill the server's context. A long chat template would take them over it.")

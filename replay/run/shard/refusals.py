@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from replay.errors import as_flag, setting, spell
+from replay.errors import setting
 from replay.run.shard.call import Call
 from replay.trace.outcome import Status, Stop, StopReason
 from replay.wire import message_in
@@ -62,9 +62,7 @@ class Refusals:
             return None
         first = self._first[0]
         error, advice = first.error(self._scrub).rstrip("."), advice_for(first.http_status, message_in(first.said))
-        return Stop(
-            StopReason.REFUSED, f"The first {_FIRST} requests were all refused: {error}. {spell(advice, as_flag)}"
-        )
+        return Stop(StopReason.REFUSED, f"The first {_FIRST} requests were all refused: {error}. {advice}")
 
 
 def _was_refused(call: Call) -> bool:
