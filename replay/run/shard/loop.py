@@ -5,10 +5,11 @@ before the start too, which is how the first bodies and connections are made and
 """
 
 import contextlib
+from itertools import takewhile
 from time import monotonic_ns
 from typing import Protocol
 
-from replay.errors import setting
+from replay.errors import as_flag, setting, spell
 from replay.net import Transport, open_transport
 from replay.run.shard.call import Call
 from replay.run.shard.idle import IdleTask, do_idle_tasks
@@ -191,10 +192,11 @@ class _Shard:
 
     def _abort_all(self) -> None:
         self._stop = self._stop or (Stop(StopReason.INTERRUPTED, "the client failed") if self._in_flight else None)
+        cause = spell(self._stop.message, as_flag) if self._stop else ""
         self._transport.catch_up()
         self._collect()
         for call in self._in_flight:
-            self._abort(call, Status.INTERRUPTED, self._stop.message if self._stop else "", monotonic_ns())
+            self._abort(call, Status.INTERRUPTED, cause, monotonic_ns())
         self._collect()
 
     # The idle tasks. Each returns whether it has more to do.
@@ -248,7 +250,8 @@ class _Shard:
 
     def _overdue(self, now_ns: int) -> list[Call]:
         since_ns = now_ns - self._plan.timeout_ns
-        return [call for call in self._in_flight if call.began_ns < since_ns > call.heard_ns and not call.status]
+        old = takewhile(lambda call: call.began_ns < since_ns, self._in_flight)  # which is in order of sending
+        return [call for call in old if call.heard_ns < since_ns and not call.status]
 
     def _report(self, done: bool = False) -> bool:
         update = self._recorder.update()
