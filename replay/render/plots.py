@@ -99,7 +99,7 @@ def waterfall(conversation: Waterfall) -> Plot:
     layout = {"barmode": "overlay", "showlegend": True, "xaxis": axis_of("seconds from its start"), "yaxis": y}
     caption = "The gaps are thinking and tools."
     if not conversation.critical.all():
-        caption += " Pale calls ran beside the critical path, and delayed nothing."
+        caption += " Pale calls ran beside the critical path, so it did not wait for them."
     if len(records) < conversation.calls.of:
         caption += f" These are the first {len(records):,} of its {conversation.calls.of:,} calls."
     title = f"The slowest on the server: conversation {records['session_id'][0]}, {conversation.total_ms / 1e3:,.2f} s"

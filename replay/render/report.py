@@ -48,11 +48,15 @@ def heading(report: Report) -> str:
 
 def describe(path: str, runs: int, settings: Settings) -> str:
     """The path, and what the metadata says of the run."""
-    load = {name: value for name, value in vars(settings.load).items() if value and (name, value) != ("speed", 1)}
+    load = settings.load
     facts = [
         runs > 1 and f"{runs} runs",
         " at ".join(filter(None, (settings.model, ", ".join(settings.urls)))),
-        *(name if value is True else f"{name.replace('_', ' ')} {value}" for name, value in load.items()),
+        load.concurrency and f"concurrency {load.concurrency}",
+        load.rate and f"rate {load.rate:g}",
+        load.speed not in (None, 1) and f"speed {load.speed:g}",
+        load.max_in_flight and f"max in flight {load.max_in_flight}",
+        load.duration_s and f"{'looped for' if load.loop else 'duration'} {load.duration_s:g} s",
     ]
     return f"{path} ({known})" if (known := ", ".join(fact for fact in facts if fact)) else path
 

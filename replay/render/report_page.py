@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from replay.analyze.caveats import Code
 from replay.analyze.charts import RunCharts, Waterfall
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 from replay.analyze.report import Report
@@ -34,13 +33,14 @@ def report_page(
         page.tiles(_tiles(report, charts.first)),
         page.facts({"Result": ", ".join(filter(None, [heading(report), report.findings.date])), **totals(report)}),
         page.notes(report.findings.notes),
-        page.section("Latency", *latencies, note=DISTRIBUTIONS),
+        page.section(
+            "Latency", *latencies, page.notes([WEAK_NOTE] * report.figures.has(Latency.E2E)), note=DISTRIBUTIONS
+        ),
         *more_sections,
         page.section("Conversations", *map(page.row, conversations), note=_SESSIONS),
         page.section("Over time", page.row(plots.over_time(sides, None if which else report.steady)), note=which),
         page.section("Requests", page.row(plots.timeline(charts.timeline), plots.ttft_by_prompt(sides)), note=which),
         page.section("Details", *map(page.row, detail_tables(report))),
-        page.notes([WEAK_NOTE]),
     ]
     return page.document(f"replay report: {Path(report.path).name}", parts)
 
@@ -57,8 +57,7 @@ def _tiles(report: Report, first: Latency) -> dict[str, str]:
 
 def _conclusion(report: Report, first: Latency) -> str:
     figures = report.figures
-    owed = report.findings.requests if report.findings.has(Code.PARTIAL) else figures.completed + figures.failed
-    done = f"{figures.completed:,} of {owed:,} requests succeeded"
+    done = f"{figures.completed:,} of {report.findings.asked:,} requests succeeded"
     if figures.has(first):
         tokens = f"{number(figures.rates[figures.main_rate])} {figures.main_rate.name.lower()} tokens/s"
         done += (

@@ -84,10 +84,9 @@ class Lateness:
         client, notes = self._client, []
         if client.proxy:
             notes.append("Requests went through a proxy, so its delay is in every figure.")
-        if client.unstamped_reads or client.transport == "aiohttp":
-            which = (
-                f"{client.unstamped_reads:,} reads" if client.unstamped_reads else "With the aiohttp transport, reads"
-            )
+        many_unstamped = (client.unstamped_reads or 0) > max(_HICCUP_SHARE * self._counts["started"], 1)
+        if many_unstamped or client.transport == "aiohttp":
+            which = f"{client.unstamped_reads:,} reads" if many_unstamped else "With the aiohttp transport, reads"
             notes.append(
                 f"{which} had no time from the kernel, and were timed when the client got to them: at most "
                 f"{self._worst_stamp_ms:,.1f} ms late."

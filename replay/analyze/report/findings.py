@@ -49,6 +49,12 @@ class Findings:
         return self.metadata.stopped is not None and self.metadata.stopped.reason != StopReason.DURATION
 
     @property
+    def asked(self) -> int:
+        """The requests, less those that were left when the run's duration was up."""
+        ended_as_asked = self.metadata.stopped and not self.broken_off
+        return self.requests - (self.statuses[Status.UNSENT] if ended_as_asked else 0)
+
+    @property
     def started(self) -> datetime | None:
         at_ns = self.metadata.started_unix_ns
         return datetime.fromtimestamp(at_ns // 10**9, UTC) if at_ns and 0 < at_ns < 2**63 else None

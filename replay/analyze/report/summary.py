@@ -63,7 +63,7 @@ class Report:
         return {
             "date": started and f"{started:%Y%m%d-%H%M%S}",
             "model_id": settings.model,
-            "num_prompts": self.findings.requests,
+            "num_prompts": self.findings.asked,
             "request_rate": rate if rate < math.inf else "inf",
             "max_concurrency": load.slots,
         }
