@@ -15,16 +15,16 @@ from replay.printable import printable
 _STORED = (
     *("request_id", "session_id", "turn", "tag", "model", "status", "http_status", "finish_reason", "error"),
     *("input_tokens", "output_tokens", "server_input_tokens", "server_output_tokens", "cached_tokens"),
-    *("reasoning_tokens", "agent", "url", "pass"),
+    *("reasoning_tokens", "agent", "url"),
 )
-CSV_COLUMNS = (*_STORED, *METRIC_COLUMNS)
+CSV_COLUMNS = (*_STORED, "pass", *METRIC_COLUMNS)
 _TIMES = ("scheduled", "sent", "end")
 _LATENCIES = ("wait", "lag", "ttft", "ttfa", "tpot", "e2el")
 
 
 def write_csv(out: TextIO, runs: Mapping[str, Iterable[Batch]], slo: Slo | None) -> None:
     """Takes each run's name and its `CSV_COLUMNS`. A failed request keeps whatever times it reached."""
-    header = [*_STORED, "events", *(f"{name}_s" for name in _TIMES), *(f"{name}_ms" for name in _LATENCIES)]
+    header = [*_STORED, "pass", "events", *(f"{name}_s" for name in _TIMES), *(f"{name}_ms" for name in _LATENCIES)]
     out.write("\ufeff")  # without the byte order mark, Excel reads UTF-8 as a local code page
     writer = csv.writer(out)
     writer.writerow(["run", *header, *(["meets_slo"] if slo else [])])
@@ -36,6 +36,7 @@ def write_csv(out: TextIO, runs: Mapping[str, Iterable[Batch]], slo: Slo | None)
 def _columns(rows: Batch, slo: Slo | None) -> Iterable[list[Any]]:
     for name in _STORED:
         yield [as_text(value) if isinstance(value, str) else value for value in rows.batch[name].to_pylist()]
+    yield rows.passes.tolist()
     yield rows.events.tolist()
     yield from (_decimals(rows[f"{name}_ns"] / 1e9, 9) for name in _TIMES)
     yield from (_decimals(getattr(rows, name), 6) for name in _LATENCIES)

@@ -237,7 +237,7 @@ def test_the_hit_rate_stands_beside_the_ideal_by_turn_too(report):
     assert unknown["cache_hit_rate"] is unknown["ideal_cache_hit_rate"] is None
 
 
-@pytest.mark.parametrize("tokens", [20])
+@pytest.mark.parametrize("tokens", [20, 0])
 def test_a_reply_that_is_not_streamed_has_an_e2e_and_rates_and_nothing_made_up(report, tokens):
     summary = report([whole(i, 100 + 100 * (i % 2), tokens) for i in range(100)], slo="e2e=150ms")
     assert (summary["mean_e2el_ms"], summary["slo_attainment"], summary["warnings"]) == (150, 0.5, [])

@@ -122,7 +122,7 @@ def test_chosen_percentiles_are_shown_and_added_to_the_json(tmp_path):
     assert re.search(r"mean +p25 +p99.9 +max", cli("report", result, "--percentiles", "25,99.9").stdout)
 
 
-@pytest.mark.parametrize(("tokens", "absent"), [(20, "TTFT|TPOT|ITL")])
+@pytest.mark.parametrize(("tokens", "absent"), [(20, "TTFT|TPOT|ITL"), (0, "TTFT|TPOT|ITL|output| out")])
 def test_replies_that_are_not_streamed_leave_no_empty_rows(tmp_path, capsys, tokens, absent):
     rows = [whole(i, 300, tokens) | {"tag": "ab"[i % 2]} for i in range(60)]
     show_report(write(tmp_path / "result.parquet", rows), False, html=tmp_path / "page.html")
