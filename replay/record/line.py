@@ -87,7 +87,8 @@ def line_of(exchange: Exchange) -> bytes:
         request = None
     if not isinstance(request, dict):
         raise ValueError("its body is not a JSON object")
-    streamed = "event-stream" in exchange.reply.headers.get("Content-Type", "") or request.get("stream") is True
+    kind = exchange.reply.headers.get("Content-Type", "")
+    streamed = "event-stream" in kind or (request.get("stream") is True and "application/json" not in kind)
     reply, failure = exchange.api.reply(BodyOptions(stream=streamed)), exchange.failure
     if exchange.status == 200:
         try:

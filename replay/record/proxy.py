@@ -96,7 +96,7 @@ class Proxy:
         path, _, query = (request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path_qs).partition(
             "?"
         )
-        if not path.startswith(f"{self._base}/"):
+        if not f"{path}/".startswith(f"{self._base}/"):
             path = self._upstream.prefix + path.removeprefix("/v1") if path.startswith("/v1/") else self._base + path
         query = "&".join(filter(None, (self._upstream.query, query)))
         return URL(self._upstream.origin + path + (query and f"?{query}"), encoded=True)
@@ -130,7 +130,8 @@ def _api_of(request: web.BaseRequest) -> Api | None:
 
 def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     dropped = _OF_ONE_HOP | set(headers.get("Connection", "").lower().replace(" ", "").split(","))
-    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+    spelt = {name.lower(): name for name in headers}  # of one name in two spellings, aiohttp would send only one
+    return [(spelt[name.lower()], value) for name, value in headers.items() if name.lower() not in dropped]
 
 
 async def _body_of(request: web.BaseRequest, exchange: Exchange | None) -> bytes | AsyncIterator[bytes] | None:

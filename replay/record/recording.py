@@ -45,7 +45,7 @@ class Recording:
                 continue
             try:
                 self._write(exchange)
-            except (ValueError, RecursionError) as error:
+            except Exception as error:  # no one call, however odd, may end the recording
                 self._leave_out(str(error))
             self._bytes_done += exchange.size
 
