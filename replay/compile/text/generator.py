@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 import xxhash
 
 from replay.compile.conversation import Passage, Tally
@@ -18,6 +19,7 @@ from replay.errors import InputError, setting
 
 _T = TypeVar("_T")
 _FEWEST_WORDS = 64
+_FEW_WORDS = 500
 _CHECK_ALLOWANCE, _CHECKED_SHARE = 10_000, 0.002  # the tokens encoded as a sample: so many, and this share of all
 _OPENING_TOKENS = 12
 _MOST_PROSE_CHARACTERS = 16_000_000
@@ -49,7 +51,8 @@ class Words:
         if self.checks_all:
             usable = [(word, np.zeros(2, np.uint32)) for word in SYLLABLE_WORDS]
         usable = [usable[index] for index in stream.shuffled(len(usable))]
-        self._words = np.array([word for word, _ in usable], object)
+        self._words = [word for word, _ in usable]
+        self._spaced = pa.array([f" {word}" for word in self._words], pa.large_string())
         self._bare_ids, self._spaced_ids = np.array([ids for _, ids in usable], np.uint32).T.copy()
         self._index = {word: index for index, word in enumerate(self._words)}
         self._allowance: float = _CHECK_ALLOWANCE
@@ -57,7 +60,7 @@ class Words:
 
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
         picks = np.concatenate([self._picks(passage) for passage in passages])
-        text = " ".join(self._words[picks].tolist())
+        text = self._joined(picks)
         if self.checks_all:
             return _fit(self.tokenizer, text, len(picks))
         self._allowance += len(picks) * _CHECKED_SHARE
@@ -84,6 +87,12 @@ class Words:
         except KeyError:
             return None
         return None if self.checks_all else self._ids(picks)
+
+    def _joined(self, picks: npt.NDArray[np.intp]) -> str:
+        if len(picks) < _FEW_WORDS:
+            return " ".join([self._words[pick] for pick in picks.tolist()])
+        taken = self._spaced.take(picks)  # Arrow lays them end to end, several times faster than `join`
+        return str(memoryview(taken.buffers()[2])[1:], "ascii")
 
     def _ids(self, picks: npt.NDArray[np.intp]) -> Ids:
         ids: Ids = self._spaced_ids[picks]
