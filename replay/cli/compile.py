@@ -24,7 +24,7 @@ _TOP_KEYS = {"tokenizer", "seed", "n", "rate", "arrival", "compact", "trust_remo
 
 Output = Annotated[Path, option(MAIN, "TRACE", "The trace to write.", "--output", "-o")]
 Tokenizer = Annotated[
-    str | None, option(MAIN, "T", "The model's Hugging Face name or folder, or `words`.", "--tokenizer")
+    str | None, option(MAIN, "T", "The model's Hugging Face name, folder or GGUF file, or `words`.", "--tokenizer")
 ]
 Count = Annotated[int | None, option(MAIN, "N", "How many requests; with turns, conversations.", "-n", "--num-prompts")]
 Seed = Annotated[int | None, option(MAIN, "S", "The same seed gives the same trace. Default 0.")]
@@ -82,7 +82,7 @@ def synth(
     endpoint: Endpoint = None,
     batch: Batch = None,
     images: Annotated[int | None, option(_SHAPE, "N", "Images in each user message.")] = None,
-    image_size: Annotated[str | None, option(_SHAPE, "WxH", "Their size in pixels.")] = None,
+    image_size: Annotated[str | None, option(_SHAPE, "WxH", "Their size in pixels. Default 512x512.")] = None,
     image_pool: Annotated[int | None, option(_SHAPE, "N", "Reuse N images. Default: each is new.")] = None,
     max_total_tokens: MaxTotal = None,
 ) -> None:
@@ -144,8 +144,9 @@ def convert(
         option(
             _READING,
             "ROLE=NAME",
-            "Name a column; repeatable. Roles: prompt, context, reply, system, messages, time, input_tokens, "
-            "output_tokens, blocks, session, model, tag.",
+            "Name a column; repeatable; an empty NAME turns a role off. Roles: prompt, passage, context, choices, "
+            "reply, system, messages, images, extra, time, session, delay, input_tokens, output_tokens, blocks, "
+            "model, tag.",
             "--column",
         ),
     ] = None,

@@ -30,6 +30,7 @@ from replay.compile.conversation import (
 from replay.compile.draws import MOST_TOKENS, Stream
 from replay.compile.fit import fitting_factor, scale
 from replay.compile.generated import generated, less_template
+from replay.compile.media import with_media
 from replay.compile.prefixes import PrefixTree
 from replay.compile.recipe import Traffic
 from replay.compile.shaping import shaped
@@ -87,7 +88,7 @@ class Selection:
             if self.traffic.with_template:
                 word, _ = self.words().write([Passage("probe", 1, [0])])
                 conversations = less_template(conversations, self.tokenizer.count_chat, word)
-            self._keep(conversations, wanted, wanted)
+            self._keep(with_media(conversations, self.traffic, self.stream), wanted, wanted)
         else:
             self._keep_recorded(wanted, asker)
         if self.traffic.anonymize or (self.traffic.fit_context and is_trace(self.traffic)):

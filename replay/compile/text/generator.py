@@ -91,8 +91,8 @@ class Words:
     def _joined(self, picks: npt.NDArray[np.intp]) -> str:
         if len(picks) < _FEW_WORDS:
             return " ".join([self._words[pick] for pick in picks.tolist()])
-        taken = self._spaced.take(picks)  # Arrow lays them end to end, several times faster than `join`
-        return str(memoryview(taken.buffers()[2])[1:], "ascii")
+        _, ends, letters = self._spaced.take(picks).buffers()  # laid end to end, several times faster than by `join`
+        return str(memoryview(letters)[1 : np.frombuffer(ends, np.int64, len(picks) + 1)[-1]], "ascii")
 
     def _ids(self, picks: npt.NDArray[np.intp]) -> Ids:
         ids: Ids = self._spaced_ids[picks]
