@@ -1,33 +1,93 @@
 """Describes the workload in a trace or a result: its lengths, its arrivals and how much of it repeats."""
 
+import itertools
 from collections import Counter
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from replay.errors import InputError
+from replay.analyze.cache import TOKENS_A_SECOND, Point, limit_notes, planned_order, prompts_in, reuse_in
+from replay.analyze.metrics import Integers
+from replay.errors import InputError, as_flag, setting, spell
 from replay.trace.read import TraceFile
-from replay.trace.rows import Request, requests_in
-from replay.trace.schema import TRACE_SCHEMA
+from replay.trace.rows import Request
 
 _LENGTH_BINS, _TIME_BINS = 10, 60
+_NUMBERS = (
+    *("request_id", "arrival_ns", "session_id", "turn", "think_ns", "after", "agent", "input_tokens", "tool_tokens"),
+    *("prefix_tokens", "output_tokens", "model", "tag", "endpoint"),
+)
 
-Integers = npt.NDArray[np.int64]
+
+@dataclass(frozen=True)
+class Bin:
+    low: int
+    high: int
+    requests: int
 
 
-def describe_workload(trace: TraceFile) -> dict[str, Any]:
-    """Plain data, from the rows. A figure that the file cannot give is None, and `notes` says why."""
-    notes: list[str] = []
+@dataclass(frozen=True)
+class Lengths:
+    min: int
+    mean: float
+    median: float
+    p90: float
+    p99: float
+    max: int
+    bins: list[Bin]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The fields are the keys of its JSON. A figure that the file cannot give is None, and `notes` says why."""
+
+    kind: str
+    requests: int
+    conversations: int
+    sub_agents: int
+    sub_agent_requests: int
+    total_input_tokens: int | None
+    total_tool_tokens: int
+    total_output_tokens: int
+    span_s: float
+    rate: float | None
+    prefix_reuse: float | None
+    cache_curve: list[Point]
+    cache_order: str | None  # the order of requests that the curve is for
+    cache_tokens: int | None
+    cache_hit_rate: float | None
+    requests_hash: str
+    schedule_hash: str
+    input_tokens: Lengths | None
+    output_tokens: Lengths | None
+    longest_request_tokens: int | None
+    arrival_rates: list[float]
+    tags: dict[str, int]
+    models: dict[str, int]
+    tokenizer: str | None
+    recipe: Any
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        unasked = ("cache_tokens", "cache_hit_rate") if self.cache_tokens is None else ()
+        return {key: value for key, value in asdict(self).items() if key not in unasked}
+
+
+def describe_workload(trace: TraceFile, cache_tokens: int | None = None, concurrency: int | None = None) -> Workload:
+    trace, notes = trace.first_pass(), []
     arrivals, inputs, prefixes, outputs = map(
         trace.integers, ("arrival_ns", "input_tokens", "prefix_tokens", "output_tokens")
     )
     missing: Counter[str] = Counter()
     labels: dict[str, Counter[str | None]] = {"tag": Counter(), "model": Counter()}
-    for batch in trace.batches(["input_tokens", "prefix_tokens", *labels]):
+    agents: Counter[tuple[int, str]] = Counter()
+    for batch in trace.batches(["input_tokens", "prefix_tokens", "session_id", "agent", *labels]):
         missing.update({name: batch[name].null_count for name in ("input_tokens", "prefix_tokens")})
         for name, counts in labels.items():
             counts.update(batch[name].to_pylist())
+        called = batch.select(["session_id", "agent"]).drop_null()
+        agents.update(zip(called["session_id"].to_pylist(), called["agent"].to_pylist(), strict=True))
     for name, count in (+missing).items():
         notes.append(
             f"{count:,} rows have no {name}, so figures that need it are unknown. "
@@ -39,35 +99,60 @@ def describe_workload(trace: TraceFile) -> dict[str, Any]:
             "The file was made or edited elsewhere, so prefix_reuse may count prompts that are no longer in it. "
             f"`replay convert {trace.path} -o NEW` counts it again."
         )
-    counted = not missing["input_tokens"]
+    counted, prompts, reuse, which_order = not missing["input_tokens"], trace.prompt_tokens(), None, None
+    if counted and prompts.any():
+        modelled, (order, which_order) = prompts_in(trace), _order(trace, concurrency)
+        reuse = reuse_in(modelled, order[order < len(modelled.lengths)])
+        notes += limit_notes(modelled, trace)
     span_s = int(np.ptp(arrivals)) / 1e9 if trace.num_rows else 0.0
-    return {
-        "kind": "result" if trace.is_result else "trace",
-        "requests": trace.num_rows,
-        "conversations": len(np.unique(trace.integers("session_id"))),
-        "total_input_tokens": int(inputs.sum()) if counted else None,
-        "total_output_tokens": int(outputs.sum()),
-        "span_s": span_s,
-        "rate": (trace.num_rows - 1) / span_s if span_s else None,
-        "prefix_reuse": float(prefixes.sum() / inputs.sum()) if inputs.any() and not +missing else None,
+    return Workload(
+        kind="result" if trace.is_result else "trace",
+        requests=trace.num_rows,
+        conversations=len(np.unique(trace.integers("session_id"))),
+        sub_agents=len(agents),
+        sub_agent_requests=agents.total(),
+        total_input_tokens=int(inputs.sum()) if counted else None,
+        total_tool_tokens=int((prompts - inputs).sum()),
+        total_output_tokens=int(outputs.sum()),
+        span_s=span_s,
+        rate=(trace.num_rows - 1) / span_s if span_s else None,
+        prefix_reuse=float(prefixes.sum() / prompts.sum()) if prompts.any() and not +missing else None,
+        cache_curve=reuse.curve() if reuse else [],
+        cache_order=which_order,
+        cache_tokens=cache_tokens,
+        cache_hit_rate=reuse.hit_rate(cache_tokens) if reuse and cache_tokens is not None else None,
         **hashes,
-        "input_tokens": _lengths(inputs) if counted else None,
-        "output_tokens": _lengths(outputs),
-        "longest_request_tokens": int((inputs + outputs).max(initial=0)) if counted else None,
-        "arrival_rates": _rates(arrivals, span_s) if span_s else [],
-        "tags": _named(labels["tag"]),
-        "models": _named(labels["model"]),
-        "tokenizer": trace.metadata.get("tokenizer"),
-        "recipe": trace.metadata.get("recipe"),
-        "notes": notes,
-    }
+        input_tokens=_lengths(inputs) if counted else None,
+        output_tokens=_lengths(outputs),
+        longest_request_tokens=int((prompts + outputs).max(initial=0)) if counted else None,
+        arrival_rates=_rates(arrivals, span_s) if span_s else [],
+        tags=_named(labels["tag"]),
+        models=_named(labels["model"]),
+        tokenizer=trace.metadata.get("tokenizer"),
+        recipe=trace.metadata.get("recipe"),
+        notes=notes,
+    )
+
+
+def _order(trace: TraceFile, concurrency: int | None) -> tuple[Integers, str]:
+    """In which the requests reach a cache, and the words for it."""
+    if trace.is_result and not concurrency and (sent := trace.integers("sent_ns")).any():
+        return np.argsort(sent, kind="stable")[(sent == 0).sum() :], "the order in which they were sent"
+    if not concurrency and not np.ptp(trace.integers("arrival_ns")):
+        concurrency = 1  # a trace with no schedule is for a run with so many users
+    speed = f", with replies at {TOKENS_A_SECOND} tokens/s" if trace.integers("turn").any() else ""
+    load = spell(setting("concurrency", concurrency), as_flag) if concurrency else "the trace's own schedule"
+    try:
+        return planned_order(trace, concurrency), load + speed
+    except InputError:  # its turns do not fit together, which `run` will say
+        return np.arange(trace.num_rows), "the order of the file"
 
 
 def _named(counts: Counter[str | None]) -> dict[str, int]:
     return {name: count for name, count in counts.most_common() if name is not None}
 
 
-def _lengths(values: Integers) -> dict[str, Any] | None:
+def _lengths(values: Integers) -> Lengths | None:
     if not len(values):
         return None
     low, high = int(values.min()), int(values.max())
@@ -75,19 +160,8 @@ def _lengths(values: Integers) -> dict[str, Any] | None:
     # With a long tail, bins of one width would put nearly everything in the first.
     spaced = np.geomspace if high > 8 * median and low > 0 else np.linspace
     edges = np.unique(np.rint(spaced(low, high + 1, _LENGTH_BINS + 1)).astype(np.int64))
-    counts = np.histogram(values, edges)[0].tolist()
-    bins = [
-        {"low": int(a), "high": int(b) - 1, "requests": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)
-    ]
-    return {
-        "min": low,
-        "mean": float(values.mean()),
-        "median": median,
-        "p90": p90,
-        "p99": p99,
-        "max": high,
-        "bins": bins,
-    }
+    bins = map(Bin, edges.tolist(), (edges[1:] - 1).tolist(), np.histogram(values, edges)[0].tolist())
+    return Lengths(low, float(values.mean()), median, p90, p99, high, list(bins))
 
 
 def _rates(arrivals: Integers, span_s: float) -> list[float]:
@@ -98,15 +172,11 @@ def _rates(arrivals: Integers, span_s: float) -> list[float]:
 
 
 def find_request(trace: TraceFile, request_id: int) -> tuple[Request, dict[str, Any]]:
-    """One row: what it asks of the server, and its numbers."""
+    """One row: all that it asks of the server, and its numbers."""
     ids = trace.integers("request_id")
     if request_id not in ids:
         have = f"Its ids run from {ids.min()} to {ids.max()}." if len(ids) else "It has no rows."
         raise InputError(f"{trace.path} has no request {request_id}. {have}")
     position = int(np.argmax(ids == request_id))
-    for batch in trace.batches(TRACE_SCHEMA.names):
-        if position < len(batch):
-            break
-        position -= len(batch)
-    row = batch.slice(position, 1)
-    return requests_in(row)[0], row.drop_columns(["messages", "extra"]).to_pylist()[0]
+    request = next(itertools.islice(trace.requests(), position, None))
+    return request, trace.read(_NUMBERS).slice(position, 1).to_pylist()[0]

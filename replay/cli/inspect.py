@@ -7,6 +7,7 @@ import typer
 
 from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, Json, option
+from replay.errors import InputError
 
 app = typer.Typer()
 
@@ -16,24 +17,34 @@ def inspect(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A trace or a result.")],
     request: Annotated[int | None, option(MAIN, "ID", "Show this request's body, as it would be sent.")] = None,
     model: Annotated[str, option(MAIN, "M", "The model in that body, if the row names none.")] = "MODEL",
+    endpoint: Annotated[str | None, option(MAIN, "NAME", "The API of that body. Default: the row's, or chat.")] = None,
+    cache_tokens: Annotated[
+        int | None, option(MAIN, "N", "Give the hit rate of a prefix cache of this size.", min=0, max=10**15)
+    ] = None,
+    concurrency: Annotated[
+        int | None, option(MAIN, "N", "Model the cache for so many users, not the trace's schedule.", min=1)
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a trace's lengths, arrivals, prefix reuse and hashes, or one of its requests."""
+    """Show a trace's lengths, arrivals, hashes and hit rate by cache size, or one of its requests."""
     from replay.analyze.workload import describe_workload, find_request
     from replay.trace.read import TraceFile
 
     trace = TraceFile(file)
     if request is not None:
-        from replay.wire.body import PATHS, BodyOptions, build_body, endpoint_of
+        from replay.settings import Settings
+        from replay.wire import BodyOptions, api_of, build_body, refusal_of
 
         found, row = find_request(trace, request)
-        options = BodyOptions(model=model)
+        options = BodyOptions(model=model, endpoint=Settings(endpoint=endpoint).endpoint)
+        if why := refusal_of(found, options):
+            raise InputError(f"{file}, request {request}: {why}")
         say(", ".join(f"{name} {value}" for name, value in row.items() if value is not None))
-        say(f"POST /v1{PATHS[endpoint_of(found, options)]} (the fields that force the length depend on the engine)")
+        say(f"POST /v1{api_of(found, options).path} (the fields that force the length depend on the engine)")
         print_json(build_body(found, options))
     elif as_json:
-        print_json(describe_workload(trace))
+        print_json(describe_workload(trace, cache_tokens, concurrency).as_json())
     else:
         from replay.render.workload import print_workload
 
-        print_workload(str(file), describe_workload(trace))
+        print_workload(str(file), describe_workload(trace, cache_tokens, concurrency))

@@ -84,14 +84,17 @@ def show_report(
 
 def _page(report: "Report", percentiles: list[str]) -> str:
     from replay.analyze.charts import run_charts, slowest_conversation
+    from replay.analyze.explain import explain_run
     from replay.analyze.requests import load_requests
     from replay.analyze.runs import open_runs
+    from replay.render.explain_page import explain_sections
     from replay.render.report_page import report_page
 
     files = open_runs(report.path)
     requests = load_requests(files[0])
     conversation = slowest_conversation(files[0], requests) if report.phases else None
-    return report_page(report, run_charts(files, requests), conversation, percentiles)
+    why = explain_sections(explain_run(files[0], (report.runs or [report])[0]), first_of=len(files))
+    return report_page(report, run_charts(files, requests), conversation, percentiles, why)
 
 
 def _gate(report: "Report", least: float) -> None:

@@ -3,50 +3,57 @@
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any
 
+from replay.analyze.workload import Bin, Workload
 from replay.render.table import Table, number, percent
 from replay.render.terminal import print_caveats, print_line, print_table
 
 _BAR_WIDTH, _CHART_WIDTH, _CHART_HEIGHT, _MOST_LABELS = 30, 60, 5, 8
+_MOST_SIZES, _LEAST_HIT_RATE = 12, 0.005
 _STATISTICS = ("min", "mean", "median", "p90", "p99", "max")
 
 
-def print_workload(name: str, workload: Mapping[str, Any]) -> None:
+def print_workload(name: str, workload: Workload) -> None:
     levels = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " ....####"
-    print_line(f"{name}: a {workload['kind']}", "bold")
+    print_line(f"{name}: a {workload.kind}", "bold")
     for label, value in _facts(workload).items():
         print_line(f"  {label:<15}{value}")
-    sides = {side: workload[f"{side.lower()}_tokens"] for side in ("Input", "Output")}
-    sides = {side: lengths for side, lengths in sides.items() if lengths}
-    rows = [[side, *(f"{lengths[key]:,.0f}" for key in _STATISTICS)] for side, lengths in sides.items()]
+    sides = {"Input": workload.input_tokens, "Output": workload.output_tokens}
+    known = {side: lengths for side, lengths in sides.items() if lengths}
+    rows = [[side, *(f"{getattr(lengths, key):,.0f}" for key in _STATISTICS)] for side, lengths in known.items()]
     if rows:
         print_table(Table("Tokens a request", ["", *_STATISTICS], rows))
-    for side, lengths in sides.items():
-        if len(lengths["bins"]) > 1:
-            print_table(_histogram(f"{side} lengths", lengths["bins"], levels[-1]))
-    if len(workload["arrival_rates"]) > 1:
+    for side, lengths in known.items():
+        if len(lengths.bins) > 1:
+            print_table(_histogram(f"{side} lengths", lengths.bins, levels[-1]))
+    if workload.cache_curve and workload.cache_curve[-1].hit_rate >= _LEAST_HIT_RATE:
+        print_table(_cache_curve(workload, levels[-1]))
+    if len(workload.arrival_rates) > 1:
         print_line()
         print_line("Arrivals, requests/s", "bold")
-        for line in _chart(workload["arrival_rates"], workload["span_s"], levels):
+        for line in _chart(workload.arrival_rates, workload.span_s, levels):
             print_line(line)
-    print_caveats([], workload["notes"])
+    print_caveats([], workload.notes)
 
 
-def _facts(workload: Mapping[str, Any]) -> dict[str, str]:
-    requests, conversations, span_s = workload["requests"], workload["conversations"], workload["span_s"]
-    inputs, longest, reuse = (workload[key] for key in ("total_input_tokens", "longest_request_tokens", "prefix_reuse"))
+def _facts(workload: Workload) -> dict[str, str]:
+    requests, conversations, span_s = workload.requests, workload.conversations, workload.span_s
+    inputs, longest, reuse = workload.total_input_tokens, workload.longest_request_tokens, workload.prefix_reuse
+    tools = f" and {workload.total_tool_tokens:,} of tools" if workload.total_tool_tokens else ""
+    agents, size = workload.sub_agents, workload.cache_tokens
     facts = {
         "Requests": f"{requests:,}" + (f" in {conversations:,} conversations" if conversations < requests else ""),
-        "Tokens": f"{'unknown' if inputs is None else f'{inputs:,}'} in, {workload['total_output_tokens']:,} out",
+        "Sub-agents": f"{agents:,}, which make {workload.sub_agent_requests:,} of the requests" if agents else "",
+        "Tokens": f"{'unknown' if inputs is None else f'{inputs:,}'} in{tools}, {workload.total_output_tokens:,} out",
         "Context needed": "unknown" if longest is None else f"{longest:,} tokens and the chat template's",
-        "Arrivals": f"{workload['rate']:,.4g} a second over {span_s:,.3f} s" if span_s else "all due at once",
+        "Arrivals": f"{workload.rate:,.4g} a second over {span_s:,.3f} s" if span_s else "all due at once",
         "Prefix reuse": "unknown" if reuse is None else f"{percent(reuse)} of input tokens, with an unbounded cache",
-        "Tags": _counted(workload["tags"]),
-        "Models": _counted(workload["models"]),
-        "Tokenizer": workload["tokenizer"] or "not recorded",
-        "requests_hash": workload["requests_hash"],
-        "schedule_hash": workload["schedule_hash"],
+        "Cache hit rate": "" if size is None else f"{percent(workload.cache_hit_rate)} with a cache of {size:,} tokens",
+        "Tags": _counted(workload.tags),
+        "Models": _counted(workload.models),
+        "Tokenizer": workload.tokenizer or "not recorded",
+        "requests_hash": workload.requests_hash,
+        "schedule_hash": workload.schedule_hash,
     }
     return {label: value for label, value in facts.items() if value}
 
@@ -57,12 +64,22 @@ def _counted(counts: Mapping[str, int]) -> str:
     return ", ".join(named[:_MOST_LABELS]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _histogram(title: str, bins: list[dict[str, int]], block: str) -> Table:
-    most = max(each["requests"] for each in bins)
+def _histogram(title: str, bins: list[Bin], block: str) -> Table:
+    most = max(each.requests for each in bins)
     rows = [
-        [*(f"{each[key]:,}" for key in each), block * math.ceil(_BAR_WIDTH * each["requests"] / most)] for each in bins
+        [*(f"{count:,}" for count in vars(each).values()), block * math.ceil(_BAR_WIDTH * each.requests / most)]
+        for each in bins
     ]
     return Table(title, ["from", "to", "requests", ""], rows, text_columns=(3,))
+
+
+def _cache_curve(workload: Workload, block: str) -> Table:
+    rows = [
+        [f"{each.tokens:,}", f"{each.hit_rate:.1%}", block * round(_BAR_WIDTH * each.hit_rate)]
+        for each in workload.cache_curve[-_MOST_SIZES:]
+    ]
+    caption = f"For one LRU cache and {workload.cache_order}. A larger one gains nothing."
+    return Table("Prefix cache", ["size, tokens", "hit rate", ""], rows, (2,), caption)
 
 
 def _chart(rates: list[float], span_s: float, levels: str) -> list[str]:

@@ -29,7 +29,7 @@ def test_mooncakes_public_trace_gives_its_reference_figures(tmp_path):
     recipe = {"tokenizer": GPT2, "traffic": [{"source": public_data("mooncake_synthetic.jsonl")}]}
     found = describe_workload(TraceFile(compile_trace(recipe, tmp_path / "t.parquet").path))
     keys = ("requests", "total_input_tokens", "total_output_tokens", "span_s", "prefix_reuse")
-    assert [round(found[key], 3) for key in keys] == [3_993, 61_194_628, 595_432, 1022.025, 0.651]
+    assert [round(getattr(found, key), 3) for key in keys] == [3_993, 61_194_628, 595_432, 1022.025, 0.651]
 
 
 def test_bailians_public_rows_reuse_what_their_ids_say(make):

@@ -29,6 +29,7 @@ DOCUMENTS = {
     "diff-different": f"diff before.parquet faults.parquet --allow-different {SLO}",
     "inspect": "inspect trace.parquet",
     "inspect-request": "inspect trace.parquet --request 3",
+    "explain": "explain prompts.parquet",
     "compile": "synth -o made.parquet --tokenizer words -n 5 --input-tokens 9 --output-tokens 3 --rate 2",
     "ab": "ab trace.parquet --url URL --url URL -o ab --runs 2",
     "sweep": f"sweep trace.parquet --url URL -o sweep --rate 20,40 {SLO}",

@@ -1,0 +1,134 @@
+"""What a prefix cache of any size would hit, from one pass over the prompts.
+
+The cache holds blocks of 16 tokens and evicts those least recently used, a prompt's end before its start. So the blocks
+stand in one line, and a cache of any size holds the front of it. A block is a hit if fewer tokens stand ahead of it
+than the cache holds (Mattson et al., 1970). The blocks that one request used last stand together, so the pass counts
+runs of blocks and never single ones.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from replay.analyze.metrics import Floats, Integers
+
+BLOCK_TOKENS = 16
+_SMALLEST = 1024  # tokens, where a curve starts
+_GROUP = 512  # requests whose blocks are also counted together, so that a sum over many requests is quick
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """One entry a request. A parent is the earlier entry that it shares most with, or -1."""
+
+    parents: Integers
+    shared: Floats  # tokens, as the two below
+    lengths: Floats
+    replies: Floats
+
+    def recounted(self, lengths: Floats, replies: Floats) -> "Prompts":
+        """As a server counted them, with its own tokenizer and template."""
+        scale = lengths / np.maximum(self.lengths, 1)
+        return Prompts(self.parents, np.rint(self.shared * scale[self.parents]), lengths, replies)
+
+
+@dataclass(frozen=True)
+class Point:
+    tokens: int  # the size of a cache
+    hit_rate: float
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """One entry for each run of blocks that a request has in common with an earlier one, in the order of their use."""
+
+    requests: int
+    prompt_tokens: float
+    user: Integers
+    last_user: Integers
+    ahead: Integers  # tokens in the line before the run
+    tokens: Integers
+
+    def hits(self, cache_tokens: float) -> Floats:
+        """The tokens that each request finds cached."""
+        held = np.clip(np.floor(cache_tokens / BLOCK_TOKENS) * BLOCK_TOKENS - self.ahead, 0, self.tokens)
+        return np.bincount(self.user, held, self.requests).astype(float)
+
+    def hit_rate(self, cache_tokens: float) -> float:
+        return float(self.hits(cache_tokens).sum() / max(self.prompt_tokens, 1))
+
+    def curve(self, steps: int = 1) -> list[Point]:
+        """With so many steps to each doubling of the size, up to the size that is enough."""
+        enough = max(self.enough_tokens, _SMALLEST)
+        sizes = _SMALLEST * 2 ** np.arange(0, np.log2(enough / _SMALLEST), 1 / steps)
+        return [Point(size, self.hit_rate(size)) for size in [*map(round, sizes), enough]]
+
+    @property
+    def enough_tokens(self) -> int:
+        """The smallest cache that hits all that repeats."""
+        return int((self.ahead + self.tokens).max(initial=0))
+
+
+@dataclass(eq=False, slots=True)
+class _Branch:
+    """An unforked stretch of the tree of prompts. Depths are in blocks, from the start of a prompt."""
+
+    trunk: "_Branch | None"
+    start: int
+    tip: int
+    users: list[tuple[int, int]] = field(default_factory=list)  # when it was used and how deep; the latest is last
+
+
+def reuse_in(prompts: Prompts, *orders: Integers) -> Reuse:
+    """Each order lists the requests that reach one cache, as they reach it. The caches are all of one size."""
+    runs = np.concatenate([_runs(prompts, order) for order in orders])
+    return Reuse(len(prompts.lengths), float(prompts.lengths[np.concatenate(orders)].sum()), *runs.T.copy())
+
+
+def _runs(prompts: Prompts, order: Integers) -> Integers:
+    lengths = (prompts.lengths // BLOCK_TOKENS).astype(int).tolist()
+    totals = ((prompts.lengths + prompts.replies) // BLOCK_TOKENS).astype(int).tolist()
+    branches = _branches(prompts.parents.tolist(), (prompts.shared // BLOCK_TOKENS).astype(int).tolist(), lengths)
+    held, grouped = [0] * len(order), [0] * (len(order) // _GROUP + 1)  # the blocks that each turn was last to use
+    runs: list[tuple[int, int, int, int]] = []
+    requests = order.tolist()
+    for now, request in enumerate(requests):
+        taken = 0
+        for branch, depth in _path(branches[request], lengths[request]):
+            while taken < depth and branch.users:
+                then, reached = branch.users[-1] if branch.users[-1][1] > depth else branch.users.pop()
+                blocks, group = min(reached, depth) - taken, then // _GROUP
+                since = sum(held[then + 1 : (group + 1) * _GROUP]) + sum(grouped[group + 1 : now // _GROUP + 1])
+                runs.append((request, requests[then], (taken + since) * BLOCK_TOKENS, blocks * BLOCK_TOKENS))
+                held[then] -= blocks
+                grouped[group] -= blocks
+                taken += blocks
+            branch.users.append((now, depth))
+            taken = depth
+        held[now] = totals[request]  # a reply takes room too, though the next turn holds the trace's own text for it
+        grouped[now // _GROUP] += totals[request]
+    return np.array(runs, np.int64).reshape(-1, 4)
+
+
+def _branches(parents: list[int], shared: list[int], lengths: list[int]) -> list[_Branch | None]:
+    """The branch on which each prompt ends."""
+    ends: list[_Branch | None] = []
+    for parent, fork, length in zip(parents, shared, lengths, strict=True):
+        branch, fork = (ends[parent], min(fork, length, lengths[parent])) if parent >= 0 else (None, 0)
+        while branch and fork <= branch.start:
+            branch = branch.trunk
+        if branch and fork == branch.tip:
+            branch.tip = length
+        elif length > fork:
+            branch = _Branch(branch, fork, length)
+        ends.append(branch)
+    return ends
+
+
+def _path(branch: _Branch | None, depth: int) -> list[tuple[_Branch, int]]:
+    """From the root on: each branch of a prompt, and the depth at which the prompt leaves it."""
+    path = []
+    while branch:
+        path.append((branch, depth))
+        depth, branch = branch.start, branch.trunk
+    return path[::-1]

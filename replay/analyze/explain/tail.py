@@ -1,0 +1,59 @@
+"""Finds a run's slow tail, and what its extra TTFT was spent on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.analyze.explain.causes import Cause, split
+from replay.analyze.explain.culprits import Blame, blame
+from replay.analyze.explain.timings import Timings
+from replay.analyze.metrics import Floats, Integers
+
+_TIMES_THE_QUICK = 2.5  # a slow request takes so many times the lower quartile,
+_TIMES_THE_MEDIAN, _LEAST_EXTRA_MS = 1.8, 50  # and beside the median so many times as long, and so much longer
+_TAIL, _ALIKE = 0.05, 0.8  # the tail is the slowest so many, and those nearly as slow as they
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Slow:
+    request_id: int
+    ttft_ms: float
+    input_tokens: int
+    uncached_tokens: int
+    cause: Cause  # its largest
+    cause_ms: float
+    held_by: int | None  # a culprit's id
+
+
+@dataclass(frozen=True)
+class Tail:
+    requests: int
+    from_ms: float  # the least TTFT in it
+    shares: dict[Cause, float]  # of its extra TTFT, largest first
+    slowest: list[Slow]
+    blame: Blame
+    causes: Integers  # of every request: its largest as an index of `Cause`, or -1 if it was not slow
+
+
+def slow_tail(run: Timings) -> Tail | None:
+    """None if even the slowest 1% are not slow."""
+    felt = run.felt
+    quick, median, tail_from, p99 = np.quantile(felt, [0.25, 0.5, 1 - _TAIL, 0.99]).tolist()
+    slow_from = max(_TIMES_THE_QUICK * quick, _TIMES_THE_MEDIAN * median, median + _LEAST_EXTRA_MS)
+    if felt[felt >= p99].mean() < slow_from:
+        return None
+    slow, in_tail, parts = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from), split(run)
+    extra: Floats = np.maximum(parts.parts - parts.parts[felt <= median].mean(axis=0), 0)
+    shares = dict(zip(Cause, (extra[in_tail].sum(axis=0) / extra[in_tail].sum()).tolist(), strict=True))
+    causes, blamed = np.where(slow, extra.argmax(axis=1), -1), blame(run, parts, slow, slow_from - median)
+    slowest = [
+        Slow(
+            *(int(run.ids[at]), felt[at].item(), int(run.tokens[at]), int(run.uncached[at])),
+            *(list(Cause)[causes[at]], extra[at].max().item()),
+            int(run.ids[blamed.held_by[at]]) if blamed.held_by[at] >= 0 else None,
+        )
+        for at in np.argsort(-felt, kind="stable")[: min(_LISTED, slow.sum())]
+    ]
+    largest_first = dict(sorted(shares.items(), key=lambda each: -each[1]))
+    return Tail(int(in_tail.sum()), felt[in_tail].min().item(), largest_first, slowest, blamed, causes)
