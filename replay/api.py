@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from replay import compile as compiling
 from replay.analyze import diff as diffing
+from replay.analyze import explain as explaining
 from replay.analyze.report import report_on
 from replay.analyze.slo import Slo
 from replay.errors import InputError, as_keyword, spell
@@ -121,6 +122,12 @@ def diff(
     limits = [max_regression] if isinstance(max_regression, str) else max_regression
     with _as_file(a) as path_a, _as_file(b) as path_b:
         return diffing.diff(path_a, path_b, slo=slo, max_regression=limits, allow_different=allow_different).as_json()
+
+
+def explain(result: PathLike | pa.Table) -> dict[str, Any]:
+    """What `replay explain --json` prints, for the result of one run."""
+    with _as_file(result) as path:
+        return explaining.explain(path).as_json()
 
 
 def _note(message: str) -> None:

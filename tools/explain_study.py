@@ -21,7 +21,6 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 import replay
-from replay.analyze.explain import explain
 from replay.analyze.workload import describe_workload
 from replay.sim.child import simulated_server
 from replay.trace.read import TraceFile
@@ -137,18 +136,18 @@ def results(kind, name, plant, folder, runs):
 
 
 def judge_cause(name, plant, trace, result, without):
-    found = explain(result).as_json()
+    found = replay.explain(result)
     first = found["causes"][0] if found["causes"] else {"cause": "none", "share": 1}
     said = f"{first['cause']} {first['share']:.0%}, p99 {found['p99_ttft_ms']:.0f} ms, culprits {found['culprits']}"
     if without.exists():
         planted = replay.load(trace).filter(pc.field("tag") == "long")["request_id"].to_pylist()
-        really = explain(without).p99_ms
+        really = replay.explain(without)["p99_ttft_ms"]
         said += f" of {planted}; p99 without them {found['p99_ttft_without_culprits_ms'] or 0:.0f}, really {really:.0f}"
     return first["cause"] == name, said
 
 
 def judge_cache(name, plant, trace, result, without):
-    found = explain(result).as_json()
+    found = replay.explain(result)
     size, measured = found["effective_cache_tokens"], found["cache_hit_rate"]
     if plant.workers > 1:
         return found["cache_finding"] == "no_size_fits", f"{found['cache_finding']}, hit rate {measured:.1%}"

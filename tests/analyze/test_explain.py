@@ -56,7 +56,7 @@ PLANTED = {
 
 @pytest.fixture
 def explained(tmp_path):
-    return lambda rows: explain(write(tmp_path / "result.parquet", rows)).as_json()
+    return lambda rows: replay.explain(write(tmp_path / "result.parquet", rows))
 
 
 @pytest.mark.parametrize("cause", PLANTED)
