@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from replay.errors import InputError, ReplayError
 from replay.version import __version__ as __version__
 
-__all__ = ["InputError", "ReplayError", "compile_trace", "diff", "explain", "load", "run_trace", "summarize"]
+__all__ = ["InputError", "ReplayError", "compare", "compile_trace", "diff", "explain", "load", "run_trace", "summarize"]
 
 if TYPE_CHECKING:
-    from replay.api import compile_trace, diff, explain, load, run_trace, summarize
+    from replay.api import compare, compile_trace, diff, explain, load, run_trace, summarize
 else:
 
     def __getattr__(name: str) -> object:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from replay import compile as compiling
+from replay.analyze import compare as comparing
 from replay.analyze import diff as diffing
 from replay.analyze import explain as explaining
 from replay.analyze.report import report_on
@@ -128,6 +129,23 @@ def explain(result: PathLike | pa.Table) -> dict[str, Any]:
     """What `replay explain --json` prints, for the result of one run."""
     with _as_file(result) as path:
         return explaining.explain(path).as_json()
+
+
+def compare(
+    configurations: Mapping[str, PathLike] | Sequence[PathLike] | PathLike,
+    *,
+    gpus: float | Sequence[float] = (),
+    gpu_hour_price: float | Sequence[float] = (),
+    slo: str | None = None,
+    attainment: float = 0.99,
+) -> dict[str, Any]:
+    """What `replay compare --json` prints. Each path is a result or a folder of them, by name or not."""
+    paths = [configurations] if isinstance(configurations, str | os.PathLike) else configurations
+    named = paths.items() if isinstance(paths, Mapping) else ((None, path) for path in paths)
+    counts, prices = ([each] if isinstance(each, int | float) else list(each or ()) for each in (gpus, gpu_hour_price))
+    return comparing.compare(
+        [(name, Path(path)) for name, path in named], gpus=counts, gpu_hour_price=prices, slo=slo, attainment=attainment
+    ).as_json()
 
 
 def _note(message: str) -> None:

@@ -1,5 +1,6 @@
 """`replay diff`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,9 +12,11 @@ from replay.cli.report import check_outputs, write_text
 from replay.errors import InputError
 
 if TYPE_CHECKING:
-    from replay.analyze.diff import Diff
+    from replay.analyze.diff import Diff, Gate
 
 app = typer.Typer()
+
+Strict = Annotated[bool, option(MAIN, "", "Exit 3 if --max-regression can be neither passed nor failed.", "--strict")]
 
 
 @app.command(epilog="Example: replay diff before.parquet after.parquet --max-regression p99_ttft_ms=5%")
@@ -21,6 +24,7 @@ def diff(
     a: Annotated[Path, typer.Argument(metavar="A", help="The baseline: a result, or a folder of repeats.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="What to compare with it.")],
     max_regression: MaxRegression = None,
+    strict: Strict = False,
     slo: Slo = None,
     allow_different: Annotated[
         bool, option(MAIN, "", "Compare results of different requests.", "--allow-different")
@@ -38,6 +42,7 @@ def diff(
 
     if json and markdown:
         raise InputError("--json and --markdown both print to stdout. Choose one.")
+    check_strict(strict, max_regression)
     check_outputs([html], force)
     found = diff(a, b, slo=slo, max_regression=max_regression or (), allow_different=allow_different)
     if html:
@@ -54,7 +59,19 @@ def diff(
         say(f"Wrote {html}")
     if found.gate:
         say(gate_sentence(found.gate))
-        raise typer.Exit(1 if found.gate.tripped else 0)
+        exit_by([found.gate], strict)
+
+
+def check_strict(strict: bool, max_regression: list[str] | None) -> None:
+    if strict and not max_regression:
+        raise InputError("--strict needs a gate. Add a limit, such as --max-regression p99_ttft_ms=5%.")
+
+
+def exit_by(gates: Iterable["Gate"], strict: bool) -> None:
+    from replay.analyze.diff import State
+
+    states = {gate.state for gate in gates}
+    raise typer.Exit(1 if State.FAILED in states else 3 if strict and State.INCONCLUSIVE in states else 0)
 
 
 def write_diff_html(diff: "Diff", path: Path) -> None:

@@ -1,14 +1,16 @@
 """`replay ab` and `replay sweep`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from replay.cli import flags
 from replay.cli.console import print_json, say
+from replay.cli.diff import Strict, check_strict, exit_by, write_diff_html
 from replay.cli.flags import (
     MAIN,
     OUTPUT,
@@ -26,6 +28,7 @@ from replay.cli.flags import (
 from replay.cli.options import load_flags, settings_flags
 from replay.errors import InputError, ReplayError
 from replay.settings import Load, Settings
+from replay.sides import for_each
 
 if TYPE_CHECKING:
     from replay.analyze.diff import Diff
@@ -33,9 +36,14 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _LEVELS = "Levels"
+_BETWEEN_URLS = re.compile(r",\s*(?=https?://|[\w.-]+:\d+(?:[/,]|$)|\[)")  # a password or a query may hold a comma too
 Number = TypeVar("Number", int, float)
 Output = Annotated[Path, option(MAIN, "DIR", "Where the results go. Those it has are kept.", "-o", "--output")]
 FreshCache = Annotated[bool, option(MAIN, "", "Avoid what earlier runs left in the cache.", show_default=True)]
+Sides = Annotated[
+    list[str],
+    option(MAIN, "URL[,URL]", "Once for each side, the baseline first. Commas join a fleet.", "--url", "--base-url"),
+]
 Force = Annotated[bool, option(OUTPUT, "", "Delete the results that replay made in DIR, and start afresh.", "--force")]
 
 
@@ -44,15 +52,18 @@ Force = Annotated[bool, option(OUTPUT, "", "Delete the results that replay made 
 @takes("load", load_flags)
 def ab(
     trace: Trace,
-    urls: Annotated[list[str], option(MAIN, "URL", "Once for each server, the baseline first.", "--url", "--base-url")],
+    urls: Sides,
     output: Output,
     load: Load,
     settings: Settings,
     model: Annotated[list[str] | None, option(MAIN, "NAME", "Once, or once for each --url. Default: its only.")] = None,
+    endpoint: Annotated[list[str] | None, option(MAIN, "API", "Likewise. Default: each row's.")] = None,
+    api_key_env: Annotated[list[str] | None, option(MAIN, "NAME", "Likewise: the variable that holds a key.")] = None,
     runs: Annotated[int, option(MAIN, "N", "Runs on each server.", show_default=True)] = 5,
     fresh_cache: FreshCache = True,
     force: Force = False,
     max_regression: MaxRegression = None,
+    strict: Strict = False,
     max_error_rate: MaxErrorRate = "1%",
     slo: Slo = None,
     as_json: Json = False,
@@ -62,19 +73,20 @@ def ab(
 
     Run it again to go on from where it stopped.
     """
-    from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
     from replay.study.ab import SIDES, Comparison, compare
     from replay.study.runner import Brief, open_study
 
     comparison = Comparison(len(urls), runs, load, slo, max_regression or ())
+    check_strict(strict, max_regression)
     tolerated = share("--max-error-rate", max_error_rate)
-    if model and len(model) not in (1, len(urls)):
-        raise InputError(
-            f"--model is given {len(model)} times for {len(urls)} servers. Give it once, or once for each."
-        )
+    own = {"model": model, "endpoint": endpoint, "api_key_env": api_key_env}
+    each = [for_each(name, values or [None], len(urls), "servers") for name, values in own.items()]
     common = replace(settings, load=load, fresh_cache=fresh_cache)
-    servers = [replace(common, url=url, model=name) for url, name in zip(urls, cycle(model or [None]))]
+    servers = [
+        replace(common, url=_BETWEEN_URLS.split(url), model=name, endpoint=api, api_key_env=key)
+        for url, name, api, key in zip(urls, *each, strict=True)
+    ]
     pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
     with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
         diffs = compare(study, comparison)
@@ -85,7 +97,7 @@ def ab(
     _show_diffs(diffs, as_json)
     for page in pages:
         say(f"Wrote {page}")
-    _apply_gates(diffs, tolerated)
+    _apply_gates(diffs, tolerated, strict)
 
 
 @app.command(epilog="Example: replay sweep chat.parquet --url http://localhost:8000 -o capacity --slo ttft=500ms")
@@ -101,6 +113,8 @@ def sweep(
     rate: Annotated[
         str | None, option(_LEVELS, "1,2,4", "Run at each of these requests a second.", "--rate", "--request-rate")
     ] = None,
+    duration: Annotated[str | None, option(_LEVELS, "S", "Stop each level after this long: 90, 30s, 5min.")] = None,
+    loop: Annotated[bool, option(_LEVELS, "", "Go round the trace until --duration is over.", "--loop")] = False,
     slo: Annotated[
         str | None,
         option(_LEVELS, "SLO", "Such as ttft=500ms. Alone: find the highest rate within it.", "--slo"),
@@ -122,8 +136,11 @@ def sweep(
     from replay.study.sweep import Ladder, sweep
 
     levels = _numbers("--concurrency", concurrency, int), _numbers("--rate", rate, float)
-    ladder = Ladder(*levels, slo, share("--attainment", attainment))
-    brief = Brief(trace, output, [replace(settings, url=url, fresh_cache=fresh_cache)], [html] if html else [], force)
+    common = Load(duration_s=None if duration is None else flags.duration("--duration", duration), loop=loop)
+    ladder = Ladder(*levels, slo, share("--attainment", attainment), common)
+    checked = replace(common, concurrency=1) if loop else common  # a loop needs a pace, which each level then sets
+    server = replace(settings, url=url, load=checked, fresh_cache=fresh_cache)
+    brief = Brief(trace, output, [server], [html] if html else [], force)
     objective = ladder.goal.slo if ladder.goal else None
     with live_view() as watcher, open_study(brief, ladder.task, watcher, objective) as study:
         found = sweep(study, ladder)
@@ -155,7 +172,7 @@ def _show_diffs(diffs: dict[str, "Diff"], as_json: bool) -> None:
         print_json(documents.pop("b") | {"others": documents})
 
 
-def _apply_gates(diffs: dict[str, "Diff"], tolerated: float) -> None:
+def _apply_gates(diffs: dict[str, "Diff"], tolerated: float, strict: bool) -> None:
     from replay.render.diff import gate_sentence
 
     gates = {diff.b.path: diff.gate for diff in diffs.values() if diff.gate}
@@ -164,8 +181,7 @@ def _apply_gates(diffs: dict[str, "Diff"], tolerated: float) -> None:
     for side in (side for diff in diffs.values() for side in (diff.a, diff.b)):
         if (failed := side.totals.failed / (side.totals.failed + side.totals.completed)) > tolerated:
             raise ReplayError(f"{failed:.1%} of the requests of {side.path} failed, over --max-error-rate.")
-    if any(gate.tripped for gate in gates.values()):
-        raise typer.Exit(1)
+    exit_by(gates.values(), strict)
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:

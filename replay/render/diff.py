@@ -1,17 +1,19 @@
 """A diff as tables, and those in the terminal."""
 
-from replay.analyze.diff import Change, Diff, Gate, Verdict
+from dataclasses import replace
+
+from replay.analyze.diff import MOST_RUNS_NEEDED, Change, Diff, Gate, State, Verdict
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
-from replay.render.report import describe, errors_table
+from replay.render.report import cache_line, describe, errors_table
 from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number
 from replay.render.terminal import print_caveats, print_line, print_table
 
-_USUAL_LATENCIES = Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E
+_USUAL_LATENCIES = Latency.TTFT, Latency.TTFA, Latency.TPOT, Latency.ITL, Latency.E2E, Latency.SESSION
 _USUAL: tuple[Metric, ...] = (
     *(LatencyMetric(statistic, latency) for latency in _USUAL_LATENCIES for statistic in ("mean", "median", "p99")),
-    *(Rate.REQUESTS, Rate.OUTPUT, Rate.GOODPUT),
+    *(Rate.REQUESTS, Rate.INPUT, Rate.OUTPUT, Rate.GOODPUT),
 )
-_UNITS: dict[Metric, str] = {Rate.REQUESTS: "req/s", Rate.GOODPUT: "req/s", Rate.OUTPUT: "tok/s", Rate.TOTAL: "tok/s"}
+_UNITS: dict[Metric, str] = {rate: "req/s" if rate in (Rate.REQUESTS, Rate.GOODPUT) else "tok/s" for rate in Rate}
 
 
 def print_diff(diff: Diff) -> None:
@@ -27,26 +29,38 @@ def print_diff(diff: Diff) -> None:
 
 
 def facts(diff: Diff) -> dict[str, str]:
-    lines = {
-        side.label: f"{describe(side.path, len(side.runs), side.findings.metadata.settings)}: "
-        f"{side.totals.completed:,} ok, {side.totals.failed:,} failed, "
-        f"{side.totals.total_output_tokens:,} output tokens, cache {side.findings.cache}"
-        for side in (diff.a, diff.b)
-    }
+    lines, kind = {}, "input" if Rate.INPUT in diff.telling else "output"
+    for side in diff.a, diff.b:
+        totals, (hit, ideal) = side.totals, side.hit_rates
+        tokens = totals.total_input_tokens if kind == "input" else totals.total_output_tokens
+        cache = replace(side.runs[0].figures, cache_hit_rate=hit, ideal_cache_hit_rate=ideal)
+        run = describe(side.path, len(side.runs), side.findings.metadata.settings)
+        lines[side.label] = f"{run}: {totals.completed:,} ok, {totals.failed:,} failed, {tokens:,} {kind} tokens"
+        lines[f"Cache {side.label}"] = cache_line(cache, side.findings.cache)
+    lines = dict(sorted(lines.items()))
     if (pairs := diff.pairs) and pairs.outputs_compared:
         lines["Outputs"] = f"{pairs.outputs_differ:,} of {pairs.outputs_compared:,} differ"
     return lines
 
 
 def gate_sentence(gate: Gate) -> str:
-    if gate.tripped:
-        return f"The gate failed: {'; '.join(gate.tripped)}."
-    return f"The gate passed{', but could not judge ' if gate.unjudged else ''}{', '.join(gate.unjudged)}."
+    if gate.state is State.PASSED:
+        return "The gate passed."
+    why, needed = "; ".join(gate.texts(gate.state)), gate.runs_needed
+    if gate.state is State.FAILED:
+        return f"The gate failed: {why}."
+    if needed is None:
+        return f"The gate is inconclusive: {why}."
+    cure = f"About {needed} runs a side would decide; `replay ab --runs {needed}` makes them"
+    if needed >= MOST_RUNS_NEEDED:
+        cure = f"It would take {needed} runs a side or more: use a longer trace, a quieter machine or another limit"
+    return f"The gate is inconclusive: {why}. {cure}."
 
 
 def shown_changes(diff: Diff) -> dict[Metric, Change]:
     """The usual metrics and the gated ones. Any other with a verdict is added unless a relative already shows it."""
-    shown = {*_USUAL, *(diff.gate.limits if diff.gate else ())} & diff.changes.keys()
+    telling = diff.telling
+    shown = (telling.keys() & _USUAL) | {*(diff.gate.limits if diff.gate else ())}
 
     def finding(metric: Metric) -> tuple[Latency | None, Verdict]:
         return None if isinstance(metric, Rate) else metric.latency, diff.changes[metric].verdict
@@ -55,7 +69,8 @@ def shown_changes(diff: Diff) -> dict[Metric, Change]:
     return {
         metric: each
         for metric, each in diff.changes.items()
-        if metric in shown or (each.verdict is not Verdict.UNCLEAR and finding(metric) not in told)
+        if metric in shown
+        or (metric in telling and each.verdict is not Verdict.UNCLEAR and finding(metric) not in told)
     }
 
 
@@ -75,24 +90,29 @@ def metrics_table(diff: Diff) -> Table:
 
 
 def detail_tables(diff: Diff) -> list[Table]:
-    tables = []
+    phases = [[phase.label, number(a), number(b), f"{b - a:+z,.0f}"] for phase, (a, b) in diff.phases.items()]
+    tables = [Table("Where a conversation's time went (mean, ms)", ["", "A", "B", "B - A"], phases)]
     if pairs := diff.pairs:
+        known = [latency for latency in pairs.a if LatencyMetric("mean", latency) in diff.telling]
         where = [
-            ["" if index else kind.replace("_", " "), name, f"{size:,}", *map(change, changes.values())]
+            ["" if index else kind.replace("_", " "), name, f"{size:,}", *(change(changes[each]) for each in known)]
             for kind, groups in pairs.groups().items()
             if len(groups) > 1
             for index, (name, size, changes) in enumerate(groups)
         ]
+        header = ["by", "", "requests", *(latency.label for latency in known)]
+        tables.append(Table("Where it changed (median change of a request)", header, where, (0, 1)))
+
+        timed = [latency for latency in known if latency is not Latency.TPOT]
+        sizes = {"in": "input_tokens"} | ({"out": "output_tokens"} if Rate.OUTPUT in diff.telling else {})
         movers = [
             [
-                *(str(columns["request_id"]), _count(columns["input_tokens"]), _count(columns["output_tokens"])),
-                *map(number, latencies[Latency.TTFT] + latencies[Latency.E2E]),
+                *(str(columns["request_id"]), *(_count(columns[size]) for size in sizes.values())),
+                *(number(ms) for latency in timed for ms in latencies[latency]),
             ]
             for columns, latencies in pairs.moved_most()
         ]
-        header = ["by", "", "requests", *(latency.label for latency in pairs.a)]
-        tables.append(Table("Where it changed (median change of a request)", header, where, (0, 1)))
-        header = ["request", "in", "out", "TTFT A", "TTFT B", "E2E A", "E2E B"]
+        header = ["request", *sizes, *(f"{latency.label} {side}" for latency in timed for side in "AB")]
         tables.append(Table("Requests that moved most, ms", header, movers, ()))
     tables += [errors_table(f"Failures of {side.label}", side.findings.errors) for side in (diff.a, diff.b)]
     return [table for table in tables if table.rows]

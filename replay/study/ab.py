@@ -13,6 +13,7 @@ from replay.study.folder import make_folder
 from replay.study.runner import Study
 
 SIDES = ascii_lowercase
+_MOST_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Comparison:
     def __post_init__(self) -> None:
         if not 2 <= self.sides <= len(SIDES):
             raise InputError(f"ab compares 2 to {len(SIDES)} servers. Give --url for each, the baseline first.")
-        if self.runs < 1:
-            raise InputError(f"--runs is {self.runs}. It must be 1 or more; verdicts are surest with 5 or more.")
+        if not 1 <= self.runs <= _MOST_RUNS:
+            raise InputError(f"--runs must be 1 or more, and at most {_MOST_RUNS:,}. Five find a change of about 5%.")
         parse_limits(self.max_regression, self.slo is not None and bool(Slo.parse(self.slo)))
 
 

@@ -1,27 +1,13 @@
 """Puts a sweep's outcome into words: one sentence, and a warning for each reason to doubt it."""
 
 from collections.abc import Iterator, Sequence
-from enum import StrEnum, auto
 
-from replay.analyze.capacity import Axis, Goal, Level, Step
+from replay.analyze.capacity import Axis, Doubt, Goal, Level, Step, main_rate
 from replay.analyze.caveats import Caveat
-from replay.analyze.metrics import Rate
 from replay.study.search import PROMISED, Bracket
 
+_LONGER = "Use a longer trace, or --loop with a longer --duration."
 _STEADY_LATENCIES = 3  # a run shorter than this many requests' time is mostly ramp-up
-
-
-class Doubt(StrEnum):
-    """The codes of a study's own warnings."""
-
-    NO_FRESH_CACHE = auto()
-    NOT_DRAINED = auto()
-    QUEUE_GREW = auto()
-    SHORT_TRACE = auto()
-    CLIENT_LIMIT = auto()
-    CLIENT_HICCUP = auto()
-    WIDE_BRACKET = auto()
-    UNSTEADY = auto()
 
 
 def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
@@ -49,17 +35,7 @@ def rate_conclusion(levels: Sequence[Level], goal: Goal) -> str:
     return f"{met}, the highest rate that was run, so its limit may be higher."
 
 
-def queue_warning(level: Level) -> Iterator[Caveat]:
-    if level.meets_slo and level.queue_grew:
-        message = (
-            f"The SLO was met only because the trace ended: the server got through about {level.pace:.3g} of the "
-            f"{_rates([level])}, and its queue kept growing. A longer trace would miss the SLO, so this level does not "
-            "count for max_rate."
-        )
-        yield Caveat(Doubt.QUEUE_GREW, message)
-
-
-def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: bool) -> Iterator[Caveat]:
+def rate_warnings(levels: Sequence[Level], goal: Goal, searched: bool) -> Iterator[Caveat]:
     bracket = Bracket.of(levels)
     best, failed = bracket.best, bracket.failed
     if best and _held_back(best):
@@ -69,19 +45,19 @@ def rate_warnings(levels: Sequence[Level], goal: Goal, requests: int, searched: 
             "think times, which no rate shortens. So the server is known to take that many, not max_rate. Use a "
             "trace whose arrivals last many times as long as a conversation.",
         )
-    elif best and (requests - 1) / best.rate < _STEADY_LATENCIES * best.latency_s:
+    elif best and best.span_s < _STEADY_LATENCIES * best.latency_s:
         yield Caveat(
             Doubt.SHORT_TRACE,
-            f"At {_rates([best])} the trace is sent in {(requests - 1) / best.rate:.3g} s and a request takes "
+            f"At {_rates([best])} the trace is sent in {best.span_s:.3g} s and a request takes "
             f"{best.latency_s:.3g} s, so the load never settled, and the server may not keep that rate up. "
-            "Use a longer trace.",
+            f"{_LONGER}",
         )
     elif searched and all(level.meets_slo for level in levels):
         yield Caveat(
             Doubt.SHORT_TRACE,
             f"The trace is too short to overload the server past {goal.slo}, which it met even at "
             f"{max(level.rate for level in levels):g} requests/s. So max_rate shows at most where a queue starts to "
-            "grow. Use a longer trace.",
+            f"grow. {_LONGER}",
         )
     if bracket.unknown and not _found(bracket):
         yield Caveat(
@@ -118,12 +94,15 @@ def concurrency_conclusion(best: float | None, steps: Sequence[Step], goal: Goal
 
 
 def throughput_conclusion(steps: Sequence[Step], axis: Axis) -> str:
-    clean = [step for step in steps if not step.report.findings.client_spoilt]
-    if not clean:
-        return "The client lagged at every level, so none of them shows the server's limit."
-    tokens, load = max((step.report.figures.rates[Rate.OUTPUT] or 0, step.load) for step in clean)
-    among = " of the levels where the client kept up" if len(clean) < len(steps) else ""
-    return f"The highest throughput{among} was {tokens:,.0f} output tokens/s, at {axis} {load:g}."
+    """A late client can only lower a throughput, so the highest that was measured is true, if perhaps not the limit."""
+    rate = main_rate([step.report for step in steps])
+    top = max(steps, key=lambda step: step.report.figures.value(rate) or 0)
+    tokens = f"{top.report.figures.value(rate) or 0:,.0f} {rate.label.split()[0]} tokens/s"
+    said = f"The highest throughput was {tokens}, at {axis} {top.load:g}."
+    findings = {step.load: step.report.findings for step in steps if step.load >= top.load}
+    if spoilt := [f"{load:g}" for load, each in findings.items() if each.client_spoilt or each.load_spoilt]:
+        return f"{said} The client lagged at {', '.join(spoilt)}, so the server may do more."
+    return said
 
 
 def _held_back(level: Level) -> bool:

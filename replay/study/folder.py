@@ -5,6 +5,8 @@ import fcntl
 import hashlib
 import json
 import os
+import secrets
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,27 +20,45 @@ from replay.trace.output import atomic_output, check_output
 MANIFEST = "replay-study.json"
 
 
-class _Manifest(msgspec.Struct):
-    purpose: dict[str, Any]
-    files: dict[str, str | None]  # by path from the folder: the SHA-256, or None while it is being made
+class Manifest(msgspec.Struct):
+    purpose: dict[str, Any] = {}
+    files: dict[str, str | None] = {}  # by path from the folder: the SHA-256, or None while it is being made
+    seed: str | None = (
+        None  # of its runs' salts. An older folder has none: it left the cache to each engine's own means
+    )
+    attempts: dict[str, int] = {}  # how often each file was begun
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+    except (FileNotFoundError, NotADirectoryError):
+        return Manifest()
+    except (OSError, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{folder / MANIFEST} cannot be used ({error}). Choose another folder with -o.") from None
 
 
 class Folder:
     def __init__(self, path: Path, purpose: dict[str, Any]) -> None:
         self.path = path
         self._purpose: dict[str, Any] = json.loads(json.dumps(purpose))
-        try:
-            self._manifest = msgspec.json.decode((path / MANIFEST).read_bytes(), type=_Manifest)
-        except FileNotFoundError:
-            self._manifest = _Manifest(self._purpose, {})
-        except (OSError, msgspec.DecodeError) as error:
-            raise InputError(f"{path / MANIFEST} cannot be used ({error}). Choose another folder with -o.") from None
+        self._manifest = read_manifest(path)
+        if not self._manifest.files:
+            self.clear()
 
     def differences(self) -> list[str]:
         """How the work in it differs from the work that it was opened for."""
         old, new = self._manifest.purpose, self._purpose
-        names = [name for name in new if old.get(name) != new[name]] if self.contents() else []
-        return [f"{name} {json.dumps(old.get(name))}, not {json.dumps(new[name])}" for name in names]
+        names = [name for name in new | old if old.get(name) != new.get(name)] if self.contents() else []
+        return [f"{name} {json.dumps(old.get(name))}, not {json.dumps(new.get(name))}" for name in names]
+
+    def salt(self, turn: str, path: Path) -> str:
+        """The same for the same `turn`, unless the file was begun before: the server may have cached that attempt.
+
+        All have eight digits, so that they add as many tokens.
+        """
+        text = f"{self._manifest.seed} {turn} {self._manifest.attempts.get(self._name(path), 0)}"
+        return str(10**7 + zlib.crc32(text.encode()) % (9 * 10**7))
 
     def contents(self) -> list[Path]:
         """The files in it that were made here, and have not been changed since."""
@@ -59,6 +79,7 @@ class Folder:
     def clear(self) -> None:
         for path in self.contents():
             self._remove(path)
+        self._manifest.seed, self._manifest.attempts = secrets.token_hex(8), {}
 
     @contextlib.contextmanager
     def making(self, path: Path, force: bool = False) -> Iterator[None]:
@@ -67,6 +88,7 @@ class Folder:
             self.check(path)
             self._remove(path)
         self._manifest.purpose = self._purpose
+        self._manifest.attempts[self._name(path)] = self._manifest.attempts.get(self._name(path), 0) + 1
         self._record(path, None)
         try:
             yield

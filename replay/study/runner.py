@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from replay.analyze.capacity import Doubt
 from replay.analyze.caveats import Caveat
 from replay.analyze.report import Report, report_on
 from replay.analyze.slo import Slo
@@ -15,11 +17,12 @@ from replay.errors import InputError, ReplayError
 from replay.run import Launch, Progress, Route, Watcher, advice_for, connected, prepare_launch, run
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
-from replay.study.findings import Doubt
-from replay.study.folder import MANIFEST, Folder, open_folder
+from replay.study.folder import MANIFEST, Folder, open_folder, read_manifest
 from replay.trace.outcome import Stop, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
+
+_ONCE_GUESSED = ("generic", "openai", "transformers")  # an older folder may call an engine so that is now known better
 
 
 class Interrupted(ReplayError):
@@ -40,48 +43,55 @@ class Brief:
 class Study:
     def __init__(self, folder: Folder, launches: list[Launch], watcher: Watcher, slo: Slo | None) -> None:
         self.folder, self.notify, self.requests = folder, watcher.notify, launches[0].trace.num_rows
+        self.trace = launches[0].trace.path
         self.warnings = [
             Caveat(
                 Doubt.NO_FRESH_CACHE,
-                f"{launch.server.route.target.shown} ({launch.server.engine.name}) has no means to avoid its "
-                "prefix cache, so every run after the first may find the prompts cached, and look too good. Start it "
-                "with prefix caching off, or name its kind with --engine; --no-fresh-cache accepts a warm cache.",
+                f"This study was begun without salts, and {_shown(launch)} ({launch.server.engine.name}) has no other "
+                "means to avoid its prefix cache, so every run after the first may find the prompts cached, and look "
+                "too good. Start afresh with --force.",
             )
             for launch in launches
-            if launch.settings.fresh_cache and launch.server.engine.fresh_cache is None
+            if launch.settings.fresh_cache and not launch.metadata()["server"]["fresh_cache"]
         ]
         self._launches, self._watcher, self._slo = launches, watcher, slo
-        self._last: tuple[Route, float] | None = None  # the server of the last run, and the pause that it needs
+        self._last_routes: list[Route] = []
+        self._pause_s = 0.0  # that the servers of the last run need
 
     def result(
-        self, path: Path, server: int, load: Load, cutoff: Callable[[Progress], Stop | None] | None = None
+        self, path: Path, side: int, load: Load, cutoff: Callable[[Progress], Stop | None] | None = None
     ) -> Report:
-        """The report on a run, which is made now unless the folder has it."""
+        """The report on a run, which is made now unless the folder has it. Runs of one name are a round."""
         if path.exists() and self.folder.made(path) and not _fault(report := report_on(path, self._slo)):
             self.notify(f"Keeping {path} from before; --force starts afresh.")
             return report
-        launch = self._launches[server]
+        launch = self._launches[side]
+        routes = [server.route for server in launch.servers]
         self.folder.check(path)
-        self._let_drain(launch.server.route, path)
-        self.notify(f"Running {path} on {launch.server.route.target.shown}.")
+        self._let_drain(routes, path)
+        self.notify(f"Running {path} on {_shown(launch)}.")
 
         def progress(news: Progress) -> Stop | None:
             return self._watcher.progress(news) or (cutoff(news) if cutoff else None)
 
+        # A round has one salt, but a side that shares a cache with an earlier one would find that one's prompts.
+        sharer = side if any(_caches(launch) & _caches(earlier) for earlier in self._launches[:side]) else 0
+        salt = launch.settings.round_salt and self.folder.salt(f"{path.name} {sharer}", path)
+        settings = replace(launch.settings, load=load, round_salt=salt)
         with self.folder.making(path):
-            run(launch.trace.path, path, replace(launch.settings, load=load), Watcher(self.notify, progress))
+            run(launch.trace.path, path, settings, Watcher(self.notify, progress))
         if fault := _fault(report := report_on(path, self._slo)):
             raise fault
-        self._last = launch.server.route, pause_after(report)
+        self._last_routes, self._pause_s = routes, pause_after(report)
         return report
 
-    def _let_drain(self, route: Route, before: Path) -> None:
-        """The last run's server too: the two may share a machine."""
-        waits = [self._last] if self._last else []
-        for each, pause_s in waits if waits and waits[0][0] == route else [*waits, (route, 0)]:
-            if held := drain(each, pause_s):
+    def _let_drain(self, routes: list[Route], before: Path) -> None:
+        """The last run's servers too: they may share a machine."""
+        pause_ends = time.monotonic() + self._pause_s
+        for route in self._last_routes + [route for route in routes if route not in self._last_routes]:
+            if held := drain(route, pause_ends - time.monotonic()):
                 message = (
-                    f"{each.target.shown} still held {held:g} requests when {before} began, so that run may look too "
+                    f"{route.target.shown} still held {held:g} requests when {before} began, so that run may look too "
                     "slow. Stop any other traffic to it, delete that result, and run this again."
                 )
                 self.warnings.append(Caveat(Doubt.NOT_DRAINED, message))
@@ -94,7 +104,7 @@ def open_study(brief: Brief, task: str, watcher: Watcher, slo: Slo | None = None
     try:
         with contextlib.ExitStack() as stack:
             trace = TraceFile(brief.trace)
-            launches = [prepare_launch(trace, settings, watcher.notify) for settings in brief.servers]
+            launches = [prepare_launch(trace, settings, watcher.notify) for settings in _kept_apart(brief)]
             folder = stack.enter_context(open_folder(brief.folder, {"task": task} | _identity(trace, launches)))
             if not brief.force and (differences := folder.differences()):
                 raise InputError(
@@ -116,22 +126,46 @@ def open_study(brief: Brief, task: str, watcher: Watcher, slo: Slo | None = None
         raise _interrupted() from None
 
 
+def _kept_apart(brief: Brief) -> list[Settings]:
+    """Each side's settings, with a stand-in for its salts. A folder from before salts goes on as it began."""
+    manifest = read_manifest(brief.folder)
+    if brief.force or manifest.seed or not manifest.files:
+        return [replace(each, round_salt="10000000" if each.fresh_cache else None) for each in brief.servers]
+    engines = manifest.purpose.get("engines")
+    then = dict(enumerate(engines)) if isinstance(engines, list) else {}
+    return [
+        replace(each, engine=then[side]) if then.get(side) in _ONCE_GUESSED and not each.engine else each
+        for side, each in enumerate(brief.servers)
+    ]
+
+
 def _identity(trace: TraceFile, launches: list[Launch]) -> dict[str, Any]:
     """All that could change a result. It is taken from what a result records, which is free of secrets."""
-    settings = launches[0].settings
+    settings, route = launches[0].settings, launches[0].server.route
     recorded = [launch.metadata()["settings"] for launch in launches]
-    target = launches[0].server.route.target
-    headers = sorted((name.lower(), target.scrub(value)) for name, value in settings.headers.items())
+    endpoints = [each["endpoint"] for each in recorded]
+    headers = sorted((name.lower(), route.target.scrub(value)) for name, value in settings.headers.items())
     return {
         "trace": "-".join(digest[:12] for digest in trace.hashes().values()),
         "servers": [f"{each.pop('model')} at {each.pop('url')}" for each in recorded],
         "engines": [launch.server.engine.name for launch in launches],
         **recorded[0].pop("load"),
         **recorded[0],
+        "endpoint": endpoints if len(set(endpoints)) > 1 else endpoints[0],
+        "salt": settings.salt,
         "header_values": hashlib.sha256(json.dumps(headers).encode()).hexdigest()[:4],  # too short to give one away
-        "transport": launches[0].server.route.transport,
+        "transport": route.transport,
         "workers": settings.workers,
     }
+
+
+def _shown(launch: Launch) -> str:
+    return ", ".join(server.route.target.shown for server in launch.servers)
+
+
+def _caches(launch: Launch) -> set[tuple[str, int, str | None]]:
+    targets = ((server.route.target, server.model) for server in launch.servers)
+    return {("127.0.0.1" if each.host == "localhost" else each.host, each.port, model) for each, model in targets}
 
 
 def _fault(report: Report) -> ReplayError | None:
@@ -142,8 +176,9 @@ def _fault(report: Report) -> ReplayError | None:
     if stopped and stopped.reason not in [reason for reason in StopReason if reason.planned]:
         return ReplayError(f"{report.path} stopped early: {stopped.message}")
     if not report.figures.completed:
-        cause = errors and errors[0].message.rstrip(".")
-        cure = f"{cause}. {advice_for(errors[0].http_status, cause)}" if cause else "none was sent. Raise --duration."
+        cure = "none was sent. Raise --duration."
+        if errors:
+            cure = f"{errors[0].message.rstrip('.')}. {advice_for(errors[0].http_status, errors[0].message)}".rstrip()
         return ReplayError(f"No request of {report.path} succeeded: {cure}")
     return None
 

@@ -2,9 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from replay.analyze.capacity import Axis, Goal, Level, Step, Sweep, assess, lenient, read_course, verdict
+from replay.analyze.capacity import (
+    Axis,
+    Doubt,
+    Goal,
+    Level,
+    Step,
+    Sweep,
+    assess,
+    lenient,
+    queue_warning,
+    read_course,
+    verdict,
+)
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.metrics import measure_records
 from replay.analyze.report import pooled
@@ -13,10 +25,11 @@ from replay.errors import InputError
 from replay.run import Progress
 from replay.settings import Load
 from replay.study import findings
-from replay.study.findings import Doubt
 from replay.study.runner import Study
 from replay.study.search import Bracket, next_rate
 from replay.trace.outcome import Stop, StopReason
+
+_MOST_LEVELS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,17 +40,29 @@ class Ladder:
     rates: Sequence[float] = ()
     slo: str | None = None
     attainment: float = 0.99
+    common: Load = field(default_factory=Load)  # what every level shares: its duration, and whether it loops
 
     def __post_init__(self) -> None:
         if self.concurrencies and self.rates:
             raise InputError("--concurrency and --rate are two kinds of sweep. Give one of them.")
         if not self.goal and self.is_search:
             raise InputError("Say what to sweep: --concurrency 1,2,4, --rate 1,2,4, or --slo ttft=500ms to search.")
-        if not 0 < self.attainment <= 1:
-            raise InputError("--attainment must be above 0 and at most 100%. Write it like --attainment 99%.")
         for flag, values in ("--concurrency", self.concurrencies), ("--rate", self.rates):
+            if len(values) > _MOST_LEVELS:
+                raise InputError(f"{flag} lists {len(values):,} levels. The most is {_MOST_LEVELS:,}.")
             if not all(0 < value < math.inf for value in values) or len(set(values)) < len(values):
                 raise InputError(f"{flag} needs finite numbers above 0, each only once. Write it like {flag} 1,2,4.")
+            for value in values:
+                self.load_at(value)  # which refuses what is out of range
+
+    def load_at(self, value: float) -> Load:
+        if self.concurrencies:
+            return replace(self.common, concurrency=int(value))
+        return replace(self.common, rate=value)
+
+    def requests_at(self, rate: float, rows: int) -> int:
+        """About how many a level sends."""
+        return math.ceil(min(math.inf if self.common.loop else rows, rate * (self.common.duration_s or math.inf)))
 
     @property
     def is_search(self) -> bool:
@@ -55,22 +80,21 @@ class Ladder:
 
 def sweep(study: Study, ladder: Ladder) -> Sweep:
     goal, axis = ladder.goal, Axis.CONCURRENCY if ladder.concurrencies else Axis.RATE
-    if ladder.is_search and study.requests < 2:
+    if ladder.is_search and study.requests < 2 and not ladder.common.loop:
         raise InputError("A trace of one request has no rate to search for. Use a trace of a few hundred.")
     steps: list[Step] = []
     levels: list[Level] = []
-    for value in ladder.concurrencies or ladder.rates or _search(levels, study.requests):
-        load = Load(concurrency=int(value)) if ladder.concurrencies else Load(rate=value)
-        cutoff = _cutoff(goal, study.requests) if goal and ladder.is_search else None
-        report = study.result(study.folder.path / f"{axis}-{value:.15g}.parquet", 0, load, cutoff)
+    for value in ladder.concurrencies or ladder.rates or _search(levels, max(study.requests, 2)):
+        cutoff = _cutoff(goal, ladder.requests_at(value, study.requests)) if goal and ladder.is_search else None
+        report = study.result(study.folder.path / f"{axis}-{value:.15g}.parquet", 0, ladder.load_at(value), cutoff)
         if not goal:
             steps.append(Step(value, report))
             continue
-        run = read_course(report, goal.slo), goal, report.findings.client_spoilt, bool(report.findings.metadata.stopped)
-        steps.append(Step(value, report, verdict(*run)))
+        course = read_course(report, goal.slo)
+        steps.append(Step(value, report, verdict(course, goal)))
         if axis is Axis.RATE:
-            levels.append(assess(value, *run))
-            report.findings.warnings.extend(findings.queue_warning(levels[-1]))
+            levels.append(assess(value, course, goal))
+            report.findings.warnings.extend(queue_warning(levels[-1]))
         study.notify(f"At {axis} {value:g}: {_outcome(steps[-1])}.")
     steps.sort(key=lambda step: step.load)
 
@@ -80,16 +104,17 @@ def sweep(study: Study, ladder: Ladder) -> Sweep:
     elif axis is Axis.RATE:
         held = Bracket.of(levels).best
         best, conclusion = held.rate if held else None, findings.rate_conclusion(levels, goal)
-        warnings += findings.rate_warnings(levels, goal, study.requests, ladder.is_search)
+        warnings += findings.rate_warnings(levels, goal, ladder.is_search)
     else:
         best = max((step.load for step in steps if step.meets_slo), default=None)
         conclusion = findings.concurrency_conclusion(best, steps, goal)
-    if max(ladder.concurrencies, default=0) > study.requests:
-        message = f"The trace has only {study.requests:,} requests, so no level had more in flight. Use a longer one."
+    if max(ladder.concurrencies, default=0) > study.requests and not ladder.common.loop:
+        message = f"The trace has only {study.requests:,} requests, so no level had more in flight. Try --loop."
         warnings.append(Caveat(Doubt.SHORT_TRACE, message))
     # That a hopeless level was cut is no fault of the sweep, and stays with that level.
     of_levels = [each for each in pooled([step.report for step in steps]).warnings if each.code is not Code.PARTIAL]
-    return Sweep(axis, steps, goal, ladder.attainment, best, conclusion, warnings + study.warnings + of_levels)
+    warnings += study.warnings + of_levels
+    return Sweep(str(study.trace), axis, steps, goal, ladder.attainment, best, conclusion, warnings)
 
 
 def _search(levels: list[Level], requests: int) -> Iterator[float]:
@@ -121,4 +146,4 @@ def _outcome(step: Step) -> str:
         return "the client lagged, so nothing is known"
     if step.meets_slo:
         return f"met the SLO{', but the queue grew' if step.report.findings.has(Doubt.QUEUE_GREW) else ''}"
-    return f"missed the SLO{', and was cut short' if step.report.findings.metadata.stopped else ''}"
+    return f"missed the SLO{', and was cut short' if step.report.findings.broken_off else ''}"

@@ -187,11 +187,11 @@ def test_different_requests_are_refused_whatever_the_metadata_claims(compare):
 
 def test_another_schedule_load_or_setting_is_pointed_out(compare):
     assert not compare([row(0)], [row(0, arrival_ns=5)])["same_schedule"]
-    a = {"settings": {"url": "http://a", "salt": None, "load": {"concurrency": 4}}}
-    b = {"settings": {"url": "http://b", "salt": "x", "load": {"concurrency": 8}}}
+    a = {"settings": {"url": "http://a", "salt": None, "load": {"max_in_flight": 4}}}
+    b = {"settings": {"url": "http://b", "salt": "x", "load": {"max_in_flight": 8}}}
     document = compare([row(0)], [row(0)], (a, b))
     schedule, settings = (warning["message"] for warning in document["warnings"])
-    assert not document["same_schedule"] and "concurrency (4 and 8)" in schedule
+    assert not document["same_schedule"] and "max_in_flight (4 and 8)" in schedule
     assert "salt" in settings and "url" not in settings
     assert compare([row(0)], [row(0)], (a, None))["warnings"] == []
 
@@ -233,3 +233,47 @@ def test_a_run_that_was_broken_off_between_two_requests_fails_the_gate(compare, 
     whole = [row(i) for i in range(60)]
     cut, metadata = whole[:30] + [unsent(i) for i in range(30, 60)], (None, {"stopped": {"reason": reason}})
     assert compare(whole, cut, metadata, max_regression=["median_ttft_ms=5%"])["gate"]["passed"] is passed
+
+
+def conversations(count, ttft, gap, lost=()):
+    """Of three turns, with a second's thought between them."""
+    rows = []
+    for i in range(3 * count):
+        session, turn = divmod(i, 3)
+        due = 100 * session + turn * (ttft + 19 * gap + 1000)
+        place = {"session_id": session, "turn": turn, "think_ns": 10**9 * bool(turn), "due": due}
+        rows.append(failed(i, **place) if i in lost else row(i, ttft=ttft, gap=gap, **place))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("count", "ttft", "gap", "said"),
+    [
+        (30, 520, 20, "Tasks finished 19% sooner on B, mostly before the first token."),
+        (30, 860, 40, "Tasks finished 19% later on B, mostly in decoding."),
+        (8, 520, 20, "19% sooner on B, mostly before the first token, though they are too few for a verdict."),
+    ],
+)
+def test_it_says_how_much_sooner_tasks_finish_and_where(compare, count, ttft, gap, said):
+    document = compare(conversations(count, 880, 20), conversations(count, ttft, gap)[::-1])
+    assert said in document["conclusion"]
+    assert document["metrics"]["median_session_ms"]["b"] == approx(3 * (ttft + 19 * gap) + 2000)
+    assert document["session_phases_ms"]["first_tokens"] == approx({"a": 3 * 880, "b": 3 * ttft})
+
+
+def test_a_conversation_that_one_side_lost_is_timed_on_neither(compare):
+    slow_start = [*conversations(1, 5000, 20), *conversations(30, 100, 20)[3:]]
+    assert compare(slow_start, conversations(30, 100, 20, lost=[2]))["metrics"]["mean_session_ms"]["change"] == 0
+
+
+def test_longer_reasoning_shows_in_the_time_to_the_first_answer(compare):
+    a, b = ([row(i, first_answer_ns=(100 * i + ms) * 10**6) for i in range(30)] for ms in (150, 250))
+    document = compare(a, b, max_regression=["median_ttfa_ms=10%"])
+    assert document["gate"]["state"] == "failed" and "TTFA" in document["conclusion"]
+
+
+def test_each_side_has_its_hit_rate_beside_the_ideal(compare):
+    a, b = ([row(i, prefix_tokens=60, cached_tokens=cached) for i in range(5)] for cached in (6, 60))
+    document = compare(a, b)
+    assert [document[side]["cache_hit_rate"] for side in "ab"] == [0.06, 0.6]
+    assert document["a"]["ideal_cache_hit_rate"] == 0.6

@@ -40,7 +40,7 @@ def diff_page(folder, page):
 def sweep_page(folder, page):
     goal, verdicts = Goal(Slo.parse("ttft=300ms"), 0.9), {1: True, 1.5: None, 2: False}
     steps = [Step(at, report_on(result(folder / f"{at}.parquet", at), goal.slo), met) for at, met in verdicts.items()]
-    sweep = Sweep(Axis.RATE, steps, goal, 0.9, 1, "One.", [Caveat(Code.ERRORS, HOSTILE)])
+    sweep = Sweep("chat.parquet", Axis.RATE, steps, goal, 0.9, 1, "One.", [Caveat(Code.ERRORS, HOSTILE)])
     page.write_text(sweep_view.sweep_page(sweep))
 
 
@@ -98,5 +98,7 @@ def test_a_result_with_next_to_nothing_still_gets_its_pages(tmp_path, rows):
     assert f"of {len(rows)} requests succeeded" in main_of(page.read_text())
     write_diff_html(diff(path, path), page)
     assert "too little to tell" in main_of(page.read_text())
-    text = sweep_view.sweep_page(Sweep(Axis.CONCURRENCY, [Step(1, report)], None, 0.99, None, "None.", []))
+    text = sweep_view.sweep_page(
+        Sweep("chat.parquet", Axis.CONCURRENCY, [Step(1, report)], None, 0.99, None, "None.", [])
+    )
     assert "Levels" in main_of(text)

@@ -55,8 +55,9 @@ class Queue:
             missed & finished,
             missed & finished,
             np.zeros(self.requests, bool),
+            cut=not finished.all(),
         )
-        return assess(rate, course, self.goal, cut=not finished.all())
+        return assess(rate, course, self.goal)
 
     def search(self, spoil=lambda level, index: level, choose=next_rate):
         levels = []

@@ -44,7 +44,6 @@ def test_three_servers_give_two_diffs_and_no_secret_reaches_a_file(serve, trace_
     done = cli("ab", trace_of(3), *urls(*servers), "-o", out, *flags, env={"OPENAI_API_KEY": "sk-hush-hush"})
     document = json.loads(done.stdout)
     assert (document["b"]["path"], document["others"]["c"]["b"]["path"]) == (str(out / "b"), str(out / "c"))
-    assert "no_fresh_cache" in {warning["code"] for warning in document["warnings"]}
     assert (out / "diff-c.html").exists()
     assert not [path for path in out.rglob("*.*") if b"hush-hush" in path.read_bytes()]
 
@@ -75,7 +74,12 @@ def test_a_stopped_study_goes_on_and_sends_no_whole_run_again(serve, trace_of, t
 
 @pytest.mark.parametrize(
     ("flags", "cure"),
-    [([], "--url for each"), (["--runs", 0], "1 or more"), (["--max-regression", "ttft=5%"], "does not compare")],
+    [
+        ([], "--url for each"),
+        (["--runs", 0], "1 or more"),
+        (["--runs", 10**9], "at most 1,000"),
+        (["--max-regression", "ttft=5%"], "does not compare"),
+    ],
 )
 def test_bad_flags_are_refused_before_anything_is_sent(serve, trace_of, tmp_path, flags, cure):
     server = serve()
@@ -90,3 +94,27 @@ def test_each_server_may_have_a_model_of_its_own(serve, trace_of, tmp_path):
     assert "3 times for 2" in cli(*command, "--model", "other", expect=2).stderr
     cli(*command)
     assert [each.body["model"] for each in a.requests + b.requests] == ["old", "old", "new", "new"]
+
+
+def test_a_side_may_be_a_fleet_and_gets_only_its_own_key(serve, trace_of, tmp_path):
+    old, *fleet = (serve() for _ in range(3))
+    sides = "--url", old.url, "--url", ",".join(each.url for each in fleet)
+    keys = "--api-key-env", "OLD_KEY", "--api-key-env", "NEW_KEY"
+    cli("ab", trace_of(4), *sides, *keys, "-o", tmp_path / "ab", "--runs", 1, env={"OLD_KEY": "o-1", "NEW_KEY": "n-2"})
+    seen = [[each.headers["authorization"] for each in server.requests] for server in (old, *fleet)]
+    assert seen == [["Bearer o-1"] * 4, ["Bearer n-2"] * 2, ["Bearer n-2"] * 2]
+
+
+def test_two_apis_of_one_server_are_paired_and_said_to_differ(serve, trace_of, tmp_path):
+    server, apis = serve(), ("--endpoint", "chat", "--endpoint", "completions")
+    done = cli("ab", trace_of(3), *urls(server, server), *apis, "-o", tmp_path / "ab", "--runs", 1, "--json")
+    assert [each.path for each in server.requests] == ["/v1/chat/completions"] * 3 + ["/v1/completions"] * 3
+    assert json.loads(done.stdout)["pairs"]["count"] == 3 and 'endpoint ("chat" and "completions")' in done.stderr
+
+
+def test_looped_sides_that_got_unequally_far_are_paired_over_what_both_did(serve, trace_of, tmp_path):
+    a, b = serve(lambda exchange: exchange.stream(ttft=0.01)), serve(lambda exchange: exchange.stream(ttft=0.15))
+    flags = "--runs", 1, "--concurrency", 1, "--loop", "--duration", "0.7s", "--json"
+    document = json.loads(cli("ab", trace_of(2), *urls(a, b), "-o", tmp_path / "ab", *flags).stdout)
+    assert 2 < document["pairs"]["count"] == len(b.requests) < len(a.requests)
+    assert document["lost_more"] is None and "partial" not in {each["code"] for each in document["warnings"]}

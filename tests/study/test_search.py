@@ -2,14 +2,18 @@ from dataclasses import replace
 
 import pytest
 
-from replay.study.findings import queue_warning, rate_conclusion, rate_warnings
+from replay.analyze.capacity import Axis, Step, queue_warning
+from replay.analyze.metrics import Rate
+from replay.analyze.report import report_on
+from replay.study.findings import rate_conclusion, rate_warnings, throughput_conclusion
 from replay.study.search import Bracket
+from tests.analyze.results import row, write
 from tests.study.queues import Queue, random_queue
 
 
 def outcome(queue, levels):
     best = Bracket.of(levels).best
-    codes = [each.code for each in rate_warnings(levels, queue.goal, queue.requests, searched=True)]
+    codes = [each.code for each in rate_warnings(levels, queue.goal, searched=True)]
     return best and best.rate, rate_conclusion(levels, queue.goal), codes
 
 
@@ -79,3 +83,13 @@ def test_a_bracket_that_stayed_wide_is_said_to_be():
     queue = Queue(20, 4, 200, 1)
     _, conclusion, codes = outcome(queue, [queue.level(15), queue.level(30)])
     assert "between the two" in conclusion and codes == ["wide_bracket"]
+
+
+def test_a_hiccup_of_the_client_does_not_hide_the_highest_throughput(tmp_path):
+    def step(users, lag):
+        rows = [row(i, due=100 * i / users, lag=lag * (i == 9)) for i in range(40)]
+        return Step(users, report_on(write(tmp_path / f"{users}.parquet", rows)))
+
+    steps = [step(1, 0), step(2, 150)]
+    said = throughput_conclusion(steps, Axis.CONCURRENCY)
+    assert f"{steps[1].report.figures.rates[Rate.OUTPUT]:.0f} output tokens/s" in said and "may do more" in said

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import signal
 import subprocess
 import time
@@ -46,8 +47,11 @@ def test_each_concurrency_gets_the_same_prompts_and_a_longer_list_adds_only_its_
     assert "fresh_cache true, not false" in document
     document = sweep(trace, server, "--concurrency", "3,1,2", "--slo", "e2e=1m")
     assert [level["concurrency"] for level in document["levels"]] == [1, 2, 3]
-    bodies = [sorted(each.raw for each in server.requests[start : start + 6]) for start in (0, 6, 12)]
+    bodies = [
+        sorted(re.sub(rb"\d{8}", b"", each.raw) for each in server.requests[start : start + 6]) for start in (0, 6, 12)
+    ]
     assert len(server.requests) == 18 and bodies[0] == bodies[1] == bodies[2]
+    assert len({each.raw for each in server.requests}) == 18  # but for their salts
 
 
 def test_other_work_is_refused_and_force_deletes_only_what_the_study_made(serve, sweep, trace_of, tmp_path):
@@ -113,6 +117,8 @@ def test_a_stalled_client_fails_no_level_unless_the_server_clearly_did(serve, tr
         ([], "Say what to sweep"),
         (["--rate", "1", "--concurrency", "1"], "Give one of them"),
         (["--concurrency", "1.5"], "whole numbers"),
+        (["--rate", "1", "--loop"], "never end"),
+        (["--concurrency", "1," + "9" * 400], "out of range"),
         (["--rate", "1,inf"], "finite"),
         (["--slo", "ttft=1s", "--attainment", "99"], "99% or 0.99"),
         (["--rate", "1", "--slo", "fast"], "ttft=500ms"),
@@ -130,3 +136,22 @@ def test_a_rate_that_think_times_hold_back_is_not_taken_for_the_servers(serve, s
     document = next(each for each in sweeps if "client_limit" not in codes(each))
     said = [warning["message"] for warning in document["warnings"] if warning["code"] == "short_trace"]
     assert document["max_rate"] == 200 and "came due" in said[0] and "came due" in document["conclusion"]
+
+
+def test_a_looped_level_lasts_its_duration_on_every_replica_and_is_not_taken_for_a_cut_one(serve, sweep, trace_of):
+    first, second = serve(), serve()
+    flags = "--url", second.url, "--concurrency", 4, "--loop", "--duration", "0.5s", "--slo", "e2e=1min"
+    document = sweep(trace_of(2), first, *flags)
+    (level,) = document["levels"]
+    assert level["completed"] == len(first.requests) + len(second.requests) and len(second.requests) > 4
+    assert level["meets_slo"] or codes(document) & {"client_lag", "load_not_held"}
+    assert level["meets_slo"] is not False and "short_trace" not in codes(document)
+
+
+def test_embeddings_are_swept_and_diffed_by_latency_and_input_tokens(sweep, trace_of, tmp_path):
+    trace, out = trace_of(4, endpoint="embeddings", output_tokens=0), tmp_path / "out"
+    with simulated_server(step_ms=1) as url:
+        assert "input tokens/s" in sweep(trace, url, "--rate", "50,100", "--html", tmp_path / "s.html")["conclusion"]
+        assert sweep(trace, url, "--rate", "50", "--slo", "e2e=1min")["levels"][0]["slo_attainment"] == 1
+    for shown in cli("diff", *sorted(out.glob("*.parquet"))).stdout, cli("compare", out).stdout:
+        assert "E2E" in shown and "input" in shown and not any(word in shown for word in ("TTFT", "TPOT", "output"))

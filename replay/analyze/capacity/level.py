@@ -1,7 +1,7 @@
 """What one run at one rate says about a server's capacity."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,9 @@ class Course:
     missed: Mask
     blamed: Mask  # missed by more than the client's lateness explains
     late: Mask  # left late, or not at all, by the client's fault
+    cut: bool = False  # the run was broken off
+    lagged: bool = False
+    load_spoilt: bool = False  # by the client's fault, the server got less load than was asked for
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Level:
     pace: float  # requests a second that the server got through
     excess: float  # the share that missed, as a multiple of what the goal allows
     latency_s: float  # of a typical request
+    span_s: float  # over which its requests were to arrive
     at_once: bool  # no higher rate would have been harder on the server
     beyond_reach: bool  # too many missed though they had the server to themselves
     offered: float  # requests a second that came due; later turns wait for their conversations, whatever the rate
@@ -56,29 +60,30 @@ class Level:
         return bool(self.meets_slo) and not self.queue_grew
 
 
-def verdict(course: Course, goal: Goal, lagged: bool, cut: bool) -> bool | None:
-    allowed = goal.misses_allowed(len(course.due_s) if cut else int(course.finished.sum()))
+def verdict(course: Course, goal: Goal) -> bool | None:
+    """None if the client, or the cut, may have decided it."""
+    allowed = goal.misses_allowed(len(course.due_s) if course.cut else int(course.finished.sum()))
     if course.blamed.sum() > allowed:
         return False
-    if cut or course.missed.sum() > allowed or (lagged and course.late.mean() > _HICCUP_SHARE):
-        return None
-    return True
+    too_light = course.load_spoilt or course.late.mean() > _HICCUP_SHARE
+    return None if course.cut or course.missed.sum() > allowed or too_light else True
 
 
-def assess(rate: float, course: Course, goal: Goal, lagged: bool = False, cut: bool = False) -> Level:
+def assess(rate: float, course: Course, goal: Goal) -> Level:
     requests, start_s = len(course.due_s), np.nanmin(course.due_s)
     latencies_s = (course.end_s - course.due_s)[course.finished & (course.served_tokens > 0)]
     throughput = course.served_tokens.sum() / course.asked_tokens.mean() / (np.nanmax(course.end_s) - start_s)
     queue_pace, missed_share = _queue_pace(course), float(course.missed.sum() / course.finished.sum())
     return Level(
         rate,
-        verdict(course, goal, lagged, cut),
-        lagged,
+        verdict(course, goal),
+        course.lagged,
         queue_grew=queue_pace is not None and rate > queue_pace * (1 + _GROWTH),
         # Early in a flood, first tokens only show a batch filling up.
         pace=float(throughput if queue_pace is None or course.finished.mean() < 0.5 else queue_pace),
         excess=missed_share * requests / (goal.misses_allowed(requests) + 0.5),
         latency_s=float(np.median(latencies_s)),
+        span_s=(requests - 1) / rate,
         at_once=_as_if_at_once(course, goal.slo, (requests - 1) / rate, float(latencies_s.min())),
         beyond_reach=bool((course.blamed & _alone(course)).sum() > goal.misses_allowed(requests)),
         offered=float((np.isfinite(course.due_s).sum() - 1) / max(np.nanmax(course.due_s) - start_s, 1e-9)),
@@ -117,18 +122,20 @@ def _alone(course: Course) -> Mask:
 
 
 def read_course(report: Report, slo: Slo) -> Course:
-    file, lagged = TraceFile(Path(report.path)), report.findings.client_spoilt
+    file, findings = TraceFile(Path(report.path)), report.findings
+    lagged = findings.client_spoilt or findings.load_spoilt
     excused = slo
     if lagged:  # late requests leave together and hold up those behind, so each is allowed the worst lateness
         sent_ms = max(np.nan_to_num(rows.lag).max() for rows in read_batches(file, ("released_ns", "started_ns")))
-        gaps = max(report.figures.output_tokens / report.figures.completed - 1, 1)
+        gaps = max(report.figures.output_tokens / max(report.figures.completed, 1) - 1, 1)
         excused = lenient(slo, sent_ms + file.integers("stamp_error_ns").max() / MS, gaps)
 
-    def arrays(rows: Batch) -> tuple[Any, ...]:
-        finished, asked = rows.ok | rows.failed, rows["output_tokens"]
+    def arrays(rows: Batch) -> list[Any]:
+        finished, asked = rows.ok | rows.failed, np.maximum(rows["output_tokens"], 1)  # an embedding has no output
         late = rows.among("status", Status.CLIENT_ERROR) | ((rows.lag > _LATE_MS) & lagged)
-        return (
-            *(rows[name] / 1e9 for name in ("scheduled_ns", "first_token_ns", "end_ns")),
+        first_ns = np.where(np.isnan(rows["first_token_ns"]) & rows.ok, rows["end_ns"], rows["first_token_ns"])
+        columns = (
+            *(times_ns / 1e9 for times_ns in (rows["scheduled_ns"], first_ns, rows["end_ns"])),
             asked,
             np.where(rows.ok, asked, np.where(rows.failed, 0, np.minimum(rows.events, asked))),
             finished,
@@ -136,8 +143,12 @@ def read_course(report: Report, slo: Slo) -> Course:
             finished & ~rows.meets(excused) & ~(rows.failed & late),
             late,
         )
+        owed = findings.broken_off | ~rows.among("status", Status.UNSENT)  # the others lay beyond its duration
+        return [column[owed] for column in columns]
 
-    return Course(*map(np.concatenate, zip(*map(arrays, read_batches(file, METRIC_COLUMNS)), strict=True)))
+    batches = map(arrays, read_batches(file, METRIC_COLUMNS))
+    joined: list[Any] = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    return replace(Course(*joined), cut=findings.broken_off, lagged=lagged, load_spoilt=findings.load_spoilt)
 
 
 def lenient(slo: Slo, late_ms: float, gaps: float = math.inf) -> Slo:

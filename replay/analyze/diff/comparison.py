@@ -10,14 +10,17 @@ from replay.analyze.diff.document import Diff, Difference, SideCaveat
 from replay.analyze.diff.gate import apply_limits, parse_limits
 from replay.analyze.diff.pairs import pair_up
 from replay.analyze.diff.side import Run, Side
-from replay.analyze.diff.verdicts import METRICS, judge, losing_side
+from replay.analyze.diff.tasks import Tasks, tasks_of
+from replay.analyze.diff.verdicts import METRICS, judge
 from replay.analyze.metrics import Integers, Rate
 from replay.analyze.report import CacheState, run_report
-from replay.analyze.requests import Records, load_requests
+from replay.analyze.requests import Records, Requests, load_requests
 from replay.analyze.runs import differences, open_runs, shared_workload
 from replay.analyze.slo import Slo
 from replay.errors import InputError, setting
 from replay.settings import Role
+from replay.trace.metadata import RunMetadata
+from replay.trace.read import TraceFile
 
 _ADVICE = {
     Difference.REQUESTS: "Any change may be the workload's. Replay one trace on both sides.",
@@ -50,7 +53,7 @@ def diff(
     found = {
         Difference.REQUESTS: [] if same_requests else ["requests_hash"],
         Difference.SCHEDULE: [*schedules, *differences(files_a[0], files_b[0], Role.LOAD).values()],
-        Difference.SETTINGS: [*differences(files_a[0], files_b[0], Role.WORK).values()],
+        Difference.SETTINGS: work_differences(files_a[0], files_b[0]),
     }
 
     # Latencies are compared over the requests that succeeded everywhere, so that failing a slow one gains nothing.
@@ -58,11 +61,16 @@ def diff(
     loaded = [load_requests(file, objective) for file in files]
     pairs = pair_up(loaded[:split], loaded[split:])
     compared = pairs.positions if pairs else [_ok_in_order(each.records) for each in loaded]
-    runs = list(map(Run, files, (run_report(file, objective) for file in files), loaded, compared))
+    reports = [run_report(file, objective) for file in files]
+    if all(report.phases for report in reports):
+        tasks = tasks_of(files, paired=pairs is not None)
+    else:
+        tasks = list(map(_lone_tasks, loaded, compared))
+    runs = list(map(Run, files, reports, loaded, compared, tasks))
     sides = Side("a", str(a), runs[:split]), Side("b", str(b), runs[split:])
 
     changes = judge(*sides, [each for each in METRICS if objective or each is not Rate.GOODPUT], pairs is not None)
-    gate = apply_limits(limits, changes, losing_side(*sides) is sides[1]) if limits else None
+    gate = apply_limits(limits, changes, *sides, pairs is not None) if limits else None
     warnings = sorted(_side_warnings(*sides), key=lambda warning: warning.code is not Code.WARM_CACHE)
     warnings += [
         SideCaveat(kind, f"A and B differ in their {kind.name.lower()}: {', '.join(names)}. {_ADVICE[kind]}")
@@ -70,6 +78,21 @@ def diff(
         if names
     ]
     return Diff(*sides, objective, changes, gate, pairs, warnings, work_a.notes + work_b.notes)
+
+
+def work_differences(a: TraceFile, b: TraceFile) -> list[str]:
+    """How what was really sent differs. Two salts that are there only to avoid the cache are the same work."""
+    runs = RunMetadata.read(a.metadata), RunMetadata.read(b.metadata)
+    found = runs[0].work_differences(runs[1])
+    if all(run.settings.fresh_cache and run.settings.salt for run in runs):
+        found.pop("salt", None)
+    return list(found.values())
+
+
+def _lone_tasks(requests: Requests, compared: Integers) -> Tasks:
+    """Where each request is a conversation. If they are not, no conversation could be timed."""
+    e2e_ms = requests.records["e2el"][compared]
+    return Tasks(e2e_ms[~np.isnan(e2e_ms) & ~requests.records["turn"].any()], {})
 
 
 def _ok_in_order(records: Records) -> Integers:

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-import msgspec
-
 from replay.analyze.caveats import Caveat
-from replay.analyze.diff.gate import Gate
+from replay.analyze.diff.gate import Gate, State
 from replay.analyze.diff.pairs import Pairs
-from replay.analyze.diff.side import Side
-from replay.analyze.diff.verdicts import FEWEST_ROWS, FEWEST_RUNS, Change, Method, Verdict, losing_side, method_for
-from replay.analyze.metrics import Metric
+from replay.analyze.diff.side import FEWEST_ROWS, Side
+from replay.analyze.diff.verdicts import FEWEST_RUNS, Change, Method, Reason, Verdict, losing_side, method_for
+from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
+from replay.analyze.sessions import Phase
 from replay.analyze.slo import Slo
+
+_TWINS = {Latency.TTFA: Latency.TTFT, Latency.SESSION: Latency.E2E}  # equal, without reasoning and without turns
+_WHERE = {
+    Phase.THINKING: "between requests",
+    Phase.WAITING: "in waiting to be sent",
+    Phase.FIRST_TOKENS: "before the first token",
+    Phase.DECODING: "in decoding",
+}
 
 
 class Difference(StrEnum):
@@ -46,13 +53,33 @@ class Diff:
         return method_for(self.a, self.b)
 
     @property
+    def telling(self) -> dict[Metric, Change]:
+        """The changes but for those that mean nothing here, or only repeat another."""
+
+        def tells(metric: Metric, each: Change) -> bool:
+            if isinstance(metric, Rate):
+                only_input = self.changes[Rate.INPUT].headline
+                return metric not in ((Rate.OUTPUT, Rate.TOTAL) if only_input else (Rate.INPUT,))
+            twin = self.changes[LatencyMetric(metric.statistic, _TWINS.get(metric.latency, metric.latency))]
+            repeats = twin is not each and all(own in (None, its) for own, its in ((each.a, twin.a), (each.b, twin.b)))
+            return (each.a, each.b) != (None, None) and not repeats
+
+        return {metric: each for metric, each in self.changes.items() if tells(metric, each)}
+
+    @property
     def conclusion(self) -> str:
-        sentences = [_finding(self.changes)]
+        sentences = ["The gate is inconclusive."] if self.gate and self.gate.state is State.INCONCLUSIVE else []
+        sentences += _findings(self)
         if loser := losing_side(self.a, self.b):
             sentences.append(f"{loser.label} lost more of its requests, so it cannot win.")
-        if any(warning.side or isinstance(warning.code, Difference) for warning in self.warnings):
+        if self.warnings:
             sentences.append("Read the warnings before you trust this.")
         return " ".join(sentences)
+
+    @property
+    def phases(self) -> dict[Phase, tuple[float, float]]:
+        a, b = self.a.phases, self.b.phases
+        return {phase: (a[phase], b[phase]) for phase in a if b}
 
     @property
     def notes(self) -> list[str]:
@@ -67,29 +94,56 @@ class Diff:
             "warnings": [warning.as_json() for warning in self.warnings],
             "method": self.method.value,
             "slo": self.slo and str(self.slo),
-            "metrics": {metric.key: msgspec.to_builtins(each) for metric, each in self.changes.items()},
+            "metrics": {metric.key: each.as_json() for metric, each in self.changes.items()},
             "gate": self.gate and self.gate.as_json(),
             "lost_more": loser and loser.name,
             "pairs": self.pairs and self.pairs.as_json(),
+            "session_phases_ms": {phase.value: {"a": a, "b": b} for phase, (a, b) in self.phases.items()},
             **{side.name: side.as_json() for side in (self.a, self.b)},
             "notes": self.notes,
         }
 
 
-def _finding(changes: dict[Metric, Change]) -> str:
+def _findings(diff: Diff) -> Iterator[str]:
+    """Without repeats, they are about those runs, and not about the servers."""
+    changes, repeated = diff.telling, diff.method is Method.WELCH
+    these = f"these {'two ' if len(diff.a.runs) == len(diff.b.runs) == 1 else ''}runs"
     clear = {metric: each for metric, each in changes.items() if each.verdict is not Verdict.UNCLEAR}
+    excused = [metric.label for metric, each in changes.items() if each.headline and each.reason is Reason.CLIENT]
     claims = []
     for verdict in Verdict.WORSE, Verdict.BETTER:
         moved = [(metric, each) for metric, each in clear.items() if each.headline and each.verdict is verdict]
         if moved:
             claims.append(f"{verdict} in {_listed([f'{metric.label} ({each.change:+.1%})' for metric, each in moved])}")
     if claims:
-        return f"B is {', but '.join(claims)}."
-    if all(each.low is None for each in changes.values() if each.headline):
-        return f"There is too little to tell: a verdict needs {FEWEST_ROWS} requests that succeeded on both sides."
-    if clear:  # or the table would contradict this sentence
-        return f"No headline metric clearly differs, but see {_listed([metric.label for metric in clear][:3])}."
-    return "There is no clear difference between A and B."
+        yield f"{'B is' if repeated else f'In {these}, B was'} {', but '.join(claims)}."
+    elif all(each.low is None for each in changes.values() if each.headline):
+        yield f"There is too little to tell: a verdict needs {FEWEST_ROWS} requests that succeeded on both sides."
+    elif clear:  # or the table would contradict this sentence
+        where = "" if repeated else f" in {these}"
+        yield f"No headline metric clearly differs{where}, but see {_listed([metric.label for metric in clear][:3])}."
+    elif not excused:
+        yield f"There is no clear difference between {'A and B' if repeated else these}."
+    yield from _tasks_finding(diff)
+    if excused:
+        yield f"The client, and not a server, may have caused the change in {_listed(excused)}."
+    if clear and not repeated:
+        yield "Runs of one server can differ too: `replay ab` repeats them, to tell whether the servers do."
+
+
+def _tasks_finding(diff: Diff) -> Iterator[str]:
+    each = diff.changes[LatencyMetric("mean", Latency.SESSION)]
+    is_sure, is_too_few = each.verdict is not Verdict.UNCLEAR, each.reason is Reason.TOO_FEW
+    if not (diff.phases and each.change and (is_sure or (is_too_few and abs(each.change) >= diff.method.least_change))):
+        return
+    gains = {phase: (b - a) * each.change for phase, (a, b) in diff.phases.items()}
+    most = max(gains, key=gains.__getitem__)
+    is_clear = gains[most] > sum(gains.values()) / 2 and diff.changes[LatencyMetric("median", Latency.TTFT)].headline
+    finish = "finish" if diff.method is Method.WELCH and is_sure else "finished"
+    yield (
+        f"Tasks {finish} {abs(each.change):.0%} {'later' if each.change > 0 else 'sooner'} on B"
+        f"{f', mostly {_WHERE[most]}' * is_clear}{', though they are too few for a verdict' * is_too_few}."
+    )
 
 
 def _listed(items: list[str]) -> str:

@@ -9,6 +9,7 @@ from replay.analyze.metrics import Floats, Integers, Latency, Mask
 from replay.analyze.requests import Records, Requests
 
 PAIRED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.E2E)
+_KEYS = ("turn", "session_id", "pass")
 _BINS = 4
 _MOST_TAGS = 12
 _MOVERS = 5
@@ -78,12 +79,13 @@ class Pairs:
 def pair_up(a: list[Requests], b: list[Requests]) -> Pairs | None:
     """None unless all runs hold the same conversations and turns, and some of those succeeded in all."""
     runs = [run.records for run in (*a, *b)]
-    orders = [np.lexsort((run["turn"], run["session_id"])) for run in runs]
+    last_pass = min(run["pass"].max(initial=0) for run in runs)  # looped runs may have got unequally far
+    orders = [np.lexsort([run[key] for key in _KEYS])[: (run["pass"] <= last_pass).sum()] for run in runs]
 
     def column(name: str) -> list[Records]:
         return [run[name][order] for run, order in zip(runs, orders, strict=True)]
 
-    if any(not np.array_equal(keys[0], other) for keys in map(column, ("session_id", "turn")) for other in keys):
+    if any(not np.array_equal(keys[0], other) for keys in map(column, _KEYS) for other in keys):
         return None
     common = np.flatnonzero(np.all(column("ok"), axis=0))
     if not len(common):

@@ -1,28 +1,25 @@
 """One side of a diff: each run's figures over the requests compared, and those figures resampled."""
 
-from collections.abc import Iterator, Sequence
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
-from replay.analyze.diff.statistics import BLOCKS, geometric_mean, resampled_quantiles, resampled_ratio
-from replay.analyze.distribution import QUANTILES, Histogram
-from replay.analyze.metrics import Floats, Integers, Latency, LatencyMetric, Metric, Rate
+from replay.analyze.diff.statistics import BLOCKS, geometric_mean
+from replay.analyze.diff.tasks import Tasks
+from replay.analyze.distribution import QUANTILES, statistics_of
+from replay.analyze.metrics import Integers, Latency, Metric, Rate
 from replay.analyze.report import Figures, Findings, Report, latencies_of, pooled
 from replay.analyze.requests import Requests
-from replay.trace.outcome import Status, StopReason
+from replay.analyze.sessions import Phase
+from replay.trace.outcome import Status
 from replay.trace.read import TraceFile
 
-COMPARED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E, Latency.WAIT)
-_SUMS = {  # each rate is the sum of these fields, a second
-    Rate.REQUESTS: ("ok",),
-    Rate.OUTPUT: ("tokens_out",),
-    Rate.TOTAL: ("tokens_in", "tokens_out"),
-    Rate.GOODPUT: ("good",),
-}
+FEWEST_ROWS = 2 * BLOCKS  # for an interval
+COMPARED_LATENCIES = [latency for latency in Latency if latency is not Latency.LAG]
 
 
 class Totals(NamedTuple):
@@ -38,14 +35,15 @@ class Run:
     report: Report
     requests: Requests
     compared: Integers  # the rows whose latencies are compared, in order of time
+    tasks: Tasks
 
     @cached_property
     def figures(self) -> Figures:
         """The report's, with the latencies taken over the compared requests only."""
-        if len(self.compared) == self.report.figures.completed:
-            return self.report.figures
-        latencies = latencies_of(self.file, np.isin(np.arange(self.file.num_rows), self.compared))
-        return replace(self.report.figures, latencies=latencies)
+        figures, latencies = self.report.figures, self.report.figures.latencies
+        if len(self.compared) != figures.completed:
+            latencies = latencies_of(self.file, np.isin(np.arange(self.file.num_rows), self.compared))
+        return replace(figures, latencies=latencies | {Latency.SESSION: statistics_of(self.tasks.total_ms)})
 
     def samples(self, metric: Metric) -> int:
         """How many requests it rests on. One reply's many gaps are not independent, so they count as one."""
@@ -54,18 +52,10 @@ class Run:
         return self.figures.latencies[Latency.TPOT if metric.latency is Latency.ITL else metric.latency].count
 
     def owed(self) -> int:
-        """The requests that it tried, or all if it was stopped by anything but its duration."""
+        """The requests that reached the server, and the unsent too if anything but its duration stopped it."""
         findings = self.report.findings
-        broken_off = findings.metadata.stopped and findings.metadata.stopped.reason != StopReason.DURATION
-        return findings.requests - (0 if broken_off else findings.statuses[Status.UNSENT])
-
-    def rows_in_blocks(self) -> Iterator[tuple[Batch, Integers]]:
-        """The rows, and which of the equal, contiguous blocks each is in; -1 if it is not compared."""
-        blocks, start = np.full(self.file.num_rows, -1), 0
-        blocks[self.compared] = _blocks(len(self.compared))
-        for rows in read_batches(self.file, METRIC_COLUMNS):
-            yield rows, blocks[start : start + len(rows)]
-            start += len(rows)
+        not_due = 0 if findings.broken_off else findings.statuses[Status.UNSENT]
+        return findings.requests - findings.statuses[Status.CLIENT_ERROR] - not_due
 
 
 @dataclass(frozen=True)
@@ -97,51 +87,48 @@ class Side:
         values = self.values(metric)
         return (geometric_mean(values) if min(values) > 0 else sum(values) / len(values)) if values else None
 
+    @property
+    def phases(self) -> dict[Phase, float]:
+        """The mean ms of each part of a conversation."""
+        known = [run.tasks.phases for run in self.runs if run.tasks.phases]
+        return {phase: round(fmean(each[phase] for each in known), 6) for phase in Phase if known}
+
+    @property
+    def hit_rates(self) -> tuple[float | None, float | None]:
+        """The prefix cache's, and the trace's ideal."""
+
+        def mean(shares: list[float | None]) -> float | None:
+            return None if None in shares else fmean(share or 0 for share in shares)
+
+        figures = [run.figures for run in self.runs]
+        return mean([each.cache_hit_rate for each in figures]), mean([each.ideal_cache_hit_rate for each in figures])
+
+    def runs_for_an_interval(self, metric: Metric) -> int:
+        return math.ceil(FEWEST_ROWS / max(self.runs[0].samples(metric), 1))
+
+    @property
+    def load_spoilt(self) -> bool:
+        """By the client's fault, the server got less load than was asked for, in half of the runs or more."""
+        return 2 * sum(run.report.findings.load_spoilt for run in self.runs) >= len(self.runs)
+
+    def lateness_ms(self, statistic: str, per_token: bool) -> float:
+        """How late the client sent and read, as this statistic over the requests. 0 if it was too little to matter."""
+
+        def of(run: Run) -> float:
+            records = run.requests.records[run.compared]
+            if not (run.report.findings.client_spoilt and len(records)):
+                return 0
+            late_ms = np.nan_to_num(records["lag"]) + np.nan_to_num(records["stamp_error"])
+            late_ms /= np.maximum(records["tokens_out"] - 1, 1) if per_token else 1
+            return float(late_ms.mean() if statistic == "mean" else np.quantile(late_ms, QUANTILES[statistic]))
+
+        return sum(map(of, self.runs)) / len(self.runs)
+
     def lost_share(self) -> float:
         owed = sum(run.owed() for run in self.runs)
         return 1 - self.totals.completed / owed if owed else 1
 
     def as_json(self) -> dict[str, Any]:
         paths = [run.report.path for run in self.runs]
-        return {"path": self.path, "runs": paths, **self.totals._asdict(), **self.findings.as_json()}
-
-
-def resample(runs: Sequence[Run], draws: Integers) -> dict[Metric, Floats]:
-    """Each compared figure in every resample. Several runs count as one: their blocks are laid over each other."""
-    return _resample_latencies(runs, draws) | _resample_rates(runs, draws)
-
-
-def _resample_latencies(runs: Sequence[Run], draws: Integers) -> dict[Metric, Floats]:
-    histograms = {name: [Histogram() for _ in range(BLOCKS)] for name in COMPARED_LATENCIES}
-    for run in runs:
-        for rows, blocks in run.rows_in_blocks():
-            for block in np.unique(blocks[blocks >= 0]):
-                for name in COMPARED_LATENCIES:
-                    histograms[name][block].add(rows.samples(name, blocks == block))
-    figures: dict[Metric, Floats] = {}
-    for name in COMPARED_LATENCIES:
-        tables = [each.table() for each in histograms[name]]
-        sums, counts = np.array([(values @ counts, counts.sum()) for values, counts in tables]).T
-        if counts.any():
-            figures[LatencyMetric("mean", name)] = resampled_ratio(draws, sums, counts)
-            quantiles = resampled_quantiles(draws, tables, [*QUANTILES.values()])
-            figures |= {LatencyMetric(which, name): each for which, each in zip(QUANTILES, quantiles, strict=True)}
-    return figures
-
-
-def _resample_rates(runs: Sequence[Run], draws: Integers) -> dict[Metric, Floats]:
-    """A block is a tenth of the replies, in the order in which they ended, and the time that this tenth took."""
-    durations, totals = np.zeros(BLOCKS), {key: np.zeros(BLOCKS) for key in _SUMS}
-    for run in runs:
-        records = run.requests.records
-        ended = np.flatnonzero(records["ok"] & ~np.isnan(records["end_ns"]))
-        ended = ended[np.argsort(records["end_ns"][ended], kind="stable")]
-        blocks, start = _blocks(len(ended)), np.fmin.reduce(records["sent_ns"], initial=np.inf)
-        durations += np.bincount(blocks, np.diff(records["end_ns"][ended], prepend=start), BLOCKS)
-        for key, fields in _SUMS.items():
-            totals[key] += sum(np.bincount(blocks, records[field][ended], BLOCKS) for field in fields)
-    return {key: resampled_ratio(draws, total, durations / 1e9) for key, total in totals.items()}
-
-
-def _blocks(count: int) -> Integers:
-    return np.arange(count) * BLOCKS // max(count, 1)
+        cache = dict(zip(("cache_hit_rate", "ideal_cache_hit_rate"), self.hit_rates, strict=True))
+        return {"path": self.path, "runs": paths, **self.totals._asdict(), **cache, **self.findings.as_json()}

@@ -29,6 +29,14 @@ class Estimate:
         margin = self.standard_error * stdtrit(self.degrees_of_freedom, 1 - ALPHA / 2)
         return math.expm1(self.log_ratio - margin), math.expm1(self.log_ratio + margin)
 
+    def runs_to_exclude(self, log_bound: float, runs: int, choices: range) -> int:
+        """The fewest runs a side whose interval would leave the bound out, if change and noise stayed as they are."""
+        from scipy.special import stdtrit
+
+        counts = np.array(choices or [runs + 1])
+        margins = self.standard_error * np.sqrt(runs / counts) * stdtrit(2 * counts - 2, 1 - ALPHA / 2)
+        return int(counts[margins < abs(self.log_ratio - log_bound)].min(initial=counts[-1]))
+
     def p_value(self) -> float:
         from scipy.special import stdtr
 
@@ -64,8 +72,8 @@ def block_draws(seed: int) -> Integers:
     return np.stack([(drawn == block).sum(axis=1) for block in range(BLOCKS)], axis=1)
 
 
-def bootstrap(log_ratio: float, a: Floats, b: Floats) -> Estimate | None:
-    """From each side's figure in every resample.
+def bootstrap(log_ratio: float, a: Floats, b: Floats, blocks: int = BLOCKS) -> Estimate | None:
+    """From each side's figure in every resample, of so many blocks that hold anything.
 
     The resamples' own percentiles are too close together when there are only ten blocks, so their spread is used as
     a standard error, with Student's t.
@@ -73,8 +81,8 @@ def bootstrap(log_ratio: float, a: Floats, b: Floats) -> Estimate | None:
     usable = (a > 0) & (b > 0)
     if usable.mean() < 0.5:
         return None
-    spread = np.log(b[usable] / a[usable]).std() * math.sqrt(BLOCKS / (BLOCKS - 1))
-    return Estimate(log_ratio, float(spread), BLOCKS - 1)
+    spread = np.log(b[usable] / a[usable]).std() * math.sqrt(blocks / (blocks - 1))
+    return Estimate(log_ratio, float(spread), blocks - 1)
 
 
 def resampled_ratio(draws: Integers, numerators: Floats, denominators: Floats) -> Floats:

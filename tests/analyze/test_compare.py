@@ -1,0 +1,118 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import replay
+from replay.analyze.compare.trend import step_places
+from tests.analyze.results import row, varied, write
+from tests.support import cli
+
+DAY_NS = 86_400 * 10**9
+
+
+def closed_loop(path, users, gap, ttft=100.0, **metadata):
+    """64 replies of 21 tokens, so each takes ttft + 20 gaps."""
+    rows = [row(i, due=i // users * (ttft + 20 * gap), ttft=ttft, gap=gap, tokens=21) for i in range(64)]
+    return write(path, rows, {"settings": {"load": {"concurrency": users}}, **metadata})
+
+
+@pytest.fixture
+def sweeps(tmp_path):
+    """`big` is quicker for each user, and does less with each of its four GPUs."""
+    for users, gap, ttft in (1, 20, 100), (4, 20, 100), (16, 45, 600):
+        closed_loop(tmp_path / "small" / f"{users}.parquet", users, gap, ttft)
+    for users, gap, ttft in (1, 10, 50), (16, 25, 300):
+        closed_loop(tmp_path / "big" / f"{users}.parquet", users, gap, ttft)
+    return tmp_path / "small", f"tp=4={tmp_path / 'big'}", "--gpus", 1, "--gpus", 4
+
+
+def compare(*arguments):
+    return json.loads(cli("compare", *arguments, "--json").stdout)
+
+
+def test_each_point_has_its_speed_yield_and_cost_and_the_frontier_is_over_all(sweeps):
+    small, big = compare(*sweeps, "--gpu-hour-price", 3.6)["configurations"]
+    point = big["points"][1]
+    assert (big["name"], point["concurrency"], point["output_throughput"]) == ("tp=4", 16, approx(16 * 21 / 0.8))
+    assert (point["tokens_per_s_per_user"], point["tokens_per_s_per_gpu"]) == (approx(40), approx(105))
+    assert point["cost_per_million_tokens"] == approx(1000 / 105)
+    assert [each["on_frontier"] for each in small["points"] + big["points"]] == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("slo", "best"),
+    [("ttft=1s", ("small", 16)), ("ttft=400ms", ("small", 4)), ("tpot=15ms", ("tp=4", 1)), ("ttft=1ms", None)],
+)
+def test_it_leads_with_the_cheapest_point_within_the_slo(sweeps, slo, best):
+    found = compare(*sweeps, "--gpu-hour-price", 2, "--slo", slo)
+    assert (found["best"] and (found["best"]["name"], found["best"]["concurrency"])) == best
+    assert (f"{best[0]} is the cheapest" if best else "No configuration") in found["conclusion"]
+
+
+def test_each_configuration_may_have_its_own_price(sweeps, tmp_path):
+    found = replay.compare({"small": sweeps[0], "tp=4": tmp_path / "big"}, gpus=[1, 4], gpu_hour_price=[10, 1])
+    assert found == compare(*sweeps, "--gpu-hour-price", 10, "--gpu-hour-price", 1) and found["best"]["name"] == "tp=4"
+
+
+def test_a_run_that_was_broken_off_carries_its_warning_and_cannot_win(tmp_path):
+    whole = closed_loop(tmp_path / "whole.parquet", 4, 20)
+    cut = closed_loop(tmp_path / "cut.parquet", 4, 5, stopped={"reason": "interrupted"})
+    found = compare(whole, cut)
+    (point,) = found["configurations"][1]["points"]
+    assert found["best"]["name"] == "whole" and not point["on_frontier"]
+    assert "partial" in [warning["code"] for warning in point["warnings"]]
+
+
+def test_paths_of_one_name_are_one_configuration_and_runs_at_one_load_are_repeats(tmp_path):
+    paths = [closed_loop(tmp_path / f"{index}.parquet", *load) for index, load in enumerate([(4, 10), (4, 30), (8, 9)])]
+    (only,) = compare(*(f"x={path}" for path in paths), "--gpus", 2)["configurations"]
+    assert [(len(each["runs"]), each["median_tpot_ms"]) for each in only["points"]] == [(2, 20), (1, 9)]
+
+
+def test_results_with_one_file_name_stay_apart(tmp_path):
+    paths = [closed_loop(tmp_path / name / "result.parquet", 4, 10) for name in "xy"]
+    assert [each["name"] for each in compare(*paths)["configurations"]] == list(map(str, paths))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [(["--gpus", 8], "3 times for 2"), (["--gpu-hour-price", "nan"], "above 0"), (["x="], "names no path")],
+)
+def test_bad_flags_are_refused(sweeps, flags, cure):
+    assert cure in cli("compare", *sweeps, *flags, expect=2).stderr
+
+
+def test_another_workload_is_refused(sweeps, tmp_path):
+    other = write(tmp_path / "other.parquet", varied(10))
+    assert "different requests" in cli("compare", sweeps[0], other, expect=2).stderr
+
+
+def test_a_name_stays_text_in_the_page_and_the_spreadsheet(sweeps, tmp_path):
+    page, sheet, name = tmp_path / "c.html", tmp_path / "c.csv", "+<img src=x>"
+    cli("compare", f"{name}={sweeps[0]}", sweeps[1], "--html", page, "--csv", sheet)
+    lines = list(csv.DictReader(sheet.open(encoding="utf-8-sig")))
+    assert [line["configuration"] for line in lines] == [f"'{name}"] * 3 + ["tp=4"] * 2
+    assert float(lines[0]["tokens_per_s_per_user"]) == approx(50) and "<img src=x>" not in page.read_text()
+
+
+@pytest.mark.parametrize("as_folder", [True, False])
+def test_dated_runs_show_where_they_stepped(tmp_path, as_folder):
+    for day, gap in enumerate([20, 20.2, 19.9, 20.1, 25, 25.2, 24.9]):  # named against the order of their dates
+        closed_loop(tmp_path / "nightly" / f"{9 - day}.parquet", 4, gap, started_unix_ns=(20_000 + day) * DAY_NS)
+    found = compare(*([tmp_path / "nightly"] if as_folder else sorted(tmp_path.glob("nightly/*"))))
+    steps = {step["metric"]: step for step in found["trends"][0]["steps"]}
+    assert steps.keys() == {"median_tpot_ms", "median_e2el_ms", "output_throughput"}
+    assert steps["median_tpot_ms"]["change"] == approx(0.25, abs=0.01)
+    assert "stepped on 2024-10-08" in found["conclusion"] and "5.parquet" in found["conclusion"]
+
+
+@pytest.mark.parametrize(
+    ("levels", "places"),
+    [([1] * 14, []), ([1] * 6 + [2] + [1] * 7, []), ([1] * 13 + [1.5], [13]), ([1] * 5 + [1.3] * 5 + [1] * 4, [5, 10])],
+)
+def test_steps_are_found_in_noise_and_one_odd_run_is_none(levels, places):
+    series = (np.log(levels) + np.random.default_rng(seed).normal(0, 0.02, len(levels)) for seed in range(100))
+    assert sum(step_places(logs, 0.0125) == places for logs in series) >= 95
