@@ -15,7 +15,7 @@ import typer
 
 import replay
 from replay.cli.main import app
-from tests.support import ROOT, cli
+from tests.support import cli
 
 HERE = Path(__file__).parent
 COMMANDS = typer.main.get_command(app).commands
@@ -41,14 +41,14 @@ TRACES = {
     "synth-prefixes": f"synth -n 20 {LENGTHS} --prefix-tokens 30 --prefixes 3 --prefix-pick zipf --seed 7",
     "sharegpt": "convert sharegpt.json --rate 2",
     "sharegpt-turns": "convert sharegpt.json --turns all --think-time 1.5 --rate 2",
-    "openai": "convert traces/example_chats.jsonl -n 15 --repeat --rate 1 --arrival constant",
+    "openai": "convert openai.jsonl -n 15 --repeat --rate 1 --arrival constant",
     "batch": "convert batch.jsonl",
     "alpaca": "convert alpaca.jsonl --output-tokens 12 --prefix-tokens 10",
     "azure": "convert azure.csv",
     "mooncake": "convert mooncake.jsonl",
     "bailian": "convert bailian.jsonl",
     "trace": "convert trace.parquet -n 3 --rate 1",
-    **{f"recipe-{name}": f"compile traces/{name}.toml -n 4 --rate 2" for name in ("agent", "chat", "code", "rag")},
+    **{f"recipe-{name}": f"compile {name}.toml -n 4 --rate 2" for name in ("agent", "chat", "code", "rag")},
     "recipe-stages": "compile stages.toml",
 }
 
@@ -94,7 +94,6 @@ def help_of(command):
 @pytest.fixture
 def folder(tmp_path):
     shutil.copytree(HERE / "inputs", tmp_path, dirs_exist_ok=True)
-    shutil.copytree(ROOT / "traces", tmp_path / "traces")
     return tmp_path
 
 
