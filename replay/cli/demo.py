@@ -11,11 +11,23 @@ from replay.errors import InputError, ReplayError, as_flag
 
 app = typer.Typer()
 
-_TRAFFIC = {"input_tokens": "uniform:100,500", "output_tokens": "uniform:16,32"}
-_RECIPE = {"tokenizer": "words", "n": 100, "rate": 30}
+_RECIPE = """\
+tokenizer = "words"
+n = 30
+rate = 6
+
+[[traffic]]
+prefix_tokens = 600
+input_tokens = "uniform:20,80"
+output_tokens = "uniform:8,16"
+subagents = "uniform:0,2"
+tool_steps = "uniform:1,2"
+tool_result_tokens = "uniform:100,400"
+tool_time = "uniform:20ms,100ms"
+"""
 _SERVERS: dict[str, dict[str, Any]] = {
-    "a": {"step_ms": 20},
-    "b": {"step_ms": 30},
+    "a": {"prefill_ms": 0.02},
+    "b": {"prefill_ms": 0.02, "cache_tokens": 0},
 }
 
 
@@ -29,6 +41,7 @@ def demo(
     from replay.analyze.diff import diff
     from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
+    from replay.cli.report import write_text
     from replay.compile import compile_trace
     from replay.render.diff import metrics_table
     from replay.render.terminal import print_caveats, print_line, print_table
@@ -38,18 +51,20 @@ def demo(
     from replay.study.folder import open_folder
 
     os.environ["no_proxy"] = "*"  # a proxy could not reach servers on this machine's loopback
-    trace, page = output / "trace.parquet", output / "diff.html"
+    recipe, trace, page = output / "agents.toml", output / "trace.parquet", output / "diff.html"
     results = {name: output / f"{name}.parquet" for name in _SERVERS}
     with open_folder(output, {"task": "demo"}) as folder:
         if folder.differences():
             raise InputError(f"{output} holds the results of a study. Choose another folder with -o.")
-        for path in (trace, *results.values(), page):
+        for path in (recipe, trace, *results.values(), page):
             folder.check(path)
         folder.clear()
 
-        _step("Compile a workload into one exact trace", "synth", "-o", trace, *_flags(_RECIPE | _TRAFFIC))
+        with folder.making(recipe):
+            write_text(recipe, _RECIPE)
+        _step("Compile 30 agents, with tool calls and sub-agents, into one exact trace", "compile", recipe, "-o", trace)
         with folder.making(trace):
-            compile_trace({**_RECIPE, "traffic": [_TRAFFIC]}, trace)
+            compile_trace(recipe, trace)
 
         for name, result in results.items():
             with simulated_server(**_SERVERS[name]) as url, folder.making(result), live_view() as watcher:
@@ -69,7 +84,7 @@ def demo(
         print_line(document.conclusion, "bold")
         with folder.making(page):
             write_diff_html(document, page)
-    print_line(f"\nOpen {page} for the charts.")
+    print_line(f"\nOpen {page} for the charts. `replay explain {results['b']}` says why B was slow.")
     print_line("For your own servers, change the URLs, and give --tokenizer your model's Hugging Face name.")
 
 

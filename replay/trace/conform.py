@@ -40,6 +40,8 @@ def _column(batch: pa.RecordBatch, field: pa.Field, present: set[str], needed: s
         column = _cast(column, field)
     if column.null_count and (name in needed or not field.nullable):
         raise Unusable(f"has rows with no `{name}`. Fill them in or remove them.")
+    if name == "messages" and "added" in needed and column.null_count < len(column):
+        raise Unusable("is compact, so its `messages` must stay null. Edit a copy from `convert --whole-prompts`.")
     column.validate(full=True)  # Parquet's reader does not check UTF-8
     _check_values(name, column)
     return column

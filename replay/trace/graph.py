@@ -30,7 +30,7 @@ class _TurnIndex:
     def __init__(self, trace: TraceFile) -> None:
         self._path, self._ids, self.turns = trace.path, trace.integers("session_id"), trace.integers("turn")
         self.sessions = np.unique(self._ids, return_inverse=True)[1]
-        if "pass" in trace.columns:
+        if trace.is_looped:
             self.sessions = np.unique(self.sessions + trace.integers("pass") * trace.num_rows, return_inverse=True)[1]
         keys = self.sessions << 32 | self.turns
         self.order = np.argsort(keys, kind="stable")

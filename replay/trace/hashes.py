@@ -33,8 +33,9 @@ class Hashes:
         self._requests += sum(digest(key + each.encode()) for key, each in zip(keys, of_requests, strict=True))
         self._schedule += sum(map(digest, map(_pack_times, sessions, turns, arrivals, thinks)))
         if "after" in batch.schema.names:
-            edges = zip(sessions, turns, batch["after"].to_pylist(), strict=True)
-            self._schedule += sum(digest(_encode(edge)) for edge in edges if edge[2] is not None)
+            for session, turn, after in zip(sessions, turns, batch["after"].to_pylist(), strict=True):
+                if after is not None and after != ([turn - 1] if turn else []):  # which null says too
+                    self._schedule += digest(_encode((session, turn, after)))
 
     def as_dict(self) -> dict[str, str]:
         return {"requests_hash": f"{self._requests % 2**128:032x}", "schedule_hash": f"{self._schedule % 2**128:032x}"}

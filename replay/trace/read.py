@@ -20,7 +20,7 @@ from replay.trace.conform import Unusable, conform, source_of
 from replay.trace.graph import whole_requests
 from replay.trace.hashes import Hashes
 from replay.trace.journal import journal_path
-from replay.trace.rows import Request, columns_of, request_hash, requests_in
+from replay.trace.rows import Base, Request, columns_of, request_hash, requests_in
 from replay.trace.schema import (
     COMPACT_FIELDS,
     FEATURES,
@@ -38,6 +38,7 @@ from replay.trace.seal import Seal
 _ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
 _COMPACT = [field.name for field in COMPACT_FIELDS]
 _BYTES_A_TOKEN = 4
+_MOST_WHOLE_TOKENS = 10**9  # about 7 GB
 
 
 class TraceFile:
@@ -63,7 +64,8 @@ class TraceFile:
                 f"If it is a dataset, make a trace of it with `replay convert {self.path}`."
             )
         self.is_result = {"status", "sent_ns"} <= self._present
-        self.is_compact = "added" in self._present
+        self.is_looped = self.is_result and PASS.name in self._present
+        self.is_compact = len(self._present.intersection(_COMPACT)) > 1  # one alone is a column of the user's
         self._first_pass_only = False
         if self.is_compact and (missing := [name for name in _COMPACT if name not in self._present]):
             raise InputError(f"{self.path} has lost the column {', '.join(missing)}. Keep all columns when editing.")
@@ -98,7 +100,7 @@ class TraceFile:
 
     def first_pass(self) -> "TraceFile":
         """The same file, but of a looped result only the rows of pass 0."""
-        if PASS.name not in self._present or self._first_pass_only:
+        if not self.is_looped or self._first_pass_only:
             return self
         view = copy.copy(self)
         view.num_rows, view._first_pass_only = int((self.integers(PASS.name) == 0).sum()), True
@@ -109,17 +111,24 @@ class TraceFile:
     ) -> Iterator[pa.RecordBatch]:
         """The rows in file order, about `batch_bytes` at a time. Only the columns named are read.
 
-        A compact file's rows come as stored, unless `messages` is named without `added`: that spells prompts out.
+        A compact file's rows come as stored, unless `messages` or `extra` is named without `added`.
         """
         schema = self.schema(columns)
-        if not (self.is_compact and "messages" in schema.names and "added" not in schema.names):
+        if not self.is_compact or "added" in schema.names or {"messages", "extra"}.isdisjoint(schema.names):
             return self._stored_batches(schema, batch_bytes, most_rows)
-        longest_bytes = _BYTES_A_TOKEN * int(self.prompt_tokens().max(initial=1))
+        longest = self.prompt_tokens() if "messages" in schema.names else self.integers("tool_tokens")
+        longest_bytes = _BYTES_A_TOKEN * int(longest.max(initial=1))
         return self._spelled_out(schema, max(1, min(most_rows, batch_bytes // longest_bytes)))
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         """With whole prompts, unless the compact columns are named."""
-        columns = columns or [name for name in self.columns if name not in _COMPACT]
+        columns = columns or [name for name in self.columns if not (self.is_compact and name in _COMPACT)]
+        spells_out = self.is_compact and "messages" in columns and "added" not in columns
+        if spells_out and (tokens := self.prompt_tokens().sum()) > _MOST_WHOLE_TOKENS:
+            raise InputError(
+                f"{self.path} has {tokens:,} tokens of whole prompts, and at most {_MOST_WHOLE_TOKENS:,} are loaded. "
+                "Ask for columns other than `messages`, or take fewer conversations with `replay convert -n`."
+            )
         return pa.Table.from_batches(self.batches(columns), self.schema(columns))
 
     def requests(self) -> Iterator[Request]:
@@ -194,10 +203,16 @@ class TraceFile:
                 raise ValueError(f"{seen} of its {self.num_rows} rows can be read")
 
     def _spelled_out(self, schema: pa.Schema, rows: int) -> Iterator[pa.RecordBatch]:
-        wholes = self.requests()
+        wholes = self.requests() if "messages" in schema.names else whole_requests(self, self._without_prompts())
         for batch in self._stored_batches(schema, 2 << 20, rows):
-            own = columns_of(list(islice(wholes, len(batch))), compact=False)
+            spelled = columns_of(list(islice(wholes, len(batch))), compact=False)
+            own = {name: spelled[name] for name in ("messages", "extra")}
             yield pa.RecordBatch.from_arrays([own.get(name, batch[name]) for name in schema.names], schema=schema)
+
+    def _without_prompts(self) -> Iterator[Request]:
+        for batch in self._stored_batches(self.schema(["extra", "base_extra"]), 2 << 20, 8192):
+            for extra, shared in zip(*batch.to_pydict().values(), strict=True):
+                yield Request([], 0, extra=extra, base=Base(0, 0, 0, bool(shared)))
 
     def _sources(self, names: Sequence[str]) -> list[str]:
         wanted = dict.fromkeys(source_of(name, self._present) for name in names)

@@ -29,7 +29,7 @@ class Base(msgspec.Struct, gc=False, array_like=True):
     turn: int
     messages: int  # so many of its messages come first,
     chars: int  # and so much of its next message's content opens the row's own first
-    extra: bool  # its further body fields are the row's too
+    extra: bool  # its further body fields are the row's too, unless that has its own
 
 
 class Request(msgspec.Struct, gc=False, omit_defaults=True):
@@ -57,7 +57,7 @@ def whole(request: Request, base: Request) -> Request:
     if taken.chars and own and taken.messages < len(base.messages):
         opening = (base.messages[taken.messages].content or "")[: taken.chars]
         own = [replace(own[0], content=opening + (own[0].content or "")), *own[1:]]
-    extra = base.extra if taken.extra else request.extra
+    extra = request.extra or (base.extra if taken.extra else None)
     return replace(request, messages=base.messages[: taken.messages] + own, extra=extra, base=None)
 
 

@@ -54,9 +54,7 @@ def _writer(path: Path, schema: pa.Schema, sample: list[pa.RecordBatch]) -> pq.P
         compression="zstd",
         write_page_checksum=True,
         data_page_size=_PAGE_BYTES,
-        write_batch_size=max(
-            8, rows_a_page // 2
-        ),  # values between checks of the page's size, and one prompt can be a megabyte
+        write_batch_size=max(8, rows_a_page // 2),  # values between checks of the page's size
         use_dictionary=["model", "tag", "endpoint", "status", "finish_reason", "agent", "url", *_ROLES],
         write_statistics=[field.name for field in schema if pa.types.is_integer(field.type)],
         store_schema=False,  # a stored Arrow schema would hide the metadata that is added at the end

@@ -100,6 +100,7 @@ def test_both_forms_hold_the_same_requests_and_the_compact_one_each_text_once(of
     ]
     compact, whole = of_calls(calls), of_calls(calls, compact=False)
     assert (compact.hashes, compact["messages"], compact["extra"]) == (whole.hashes, whole["messages"], whole["extra"])
+    assert replay.load(compact.path, ["extra"])["extra"].to_pylist() == [tools] * len(calls)
     stored = pq.read_table(compact.path)
     assert stored["messages"].null_count == len(calls)
     assert stored.nbytes < 2 * len(text)

@@ -53,3 +53,9 @@ def test_the_graph_is_part_of_the_schedule_and_not_of_the_requests(tmp_path):
     chain, fork = (TraceFile(write_graph(tmp_path / str(n), [[{}, {}, {"after": [n]}]])).hashes() for n in (1, 0))
     assert chain["requests_hash"] == fork["requests_hash"]
     assert chain["schedule_hash"] != fork["schedule_hash"]
+
+
+def test_columns_that_only_share_a_name_with_ours_are_the_users_own(serve, trace_of, run, tmp_path):
+    table = pq.read_table(trace_of(output_tokens=[1, 1, 1]))
+    pq.write_table(table.append_column("pass", [[0, 1, 2]]).append_column("agent", [["a", "b", "c"]]), tmp_path / "own")
+    assert [row["agent"] for row in run(tmp_path / "own", serve())] == ["a", "b", "c"]

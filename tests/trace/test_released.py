@@ -12,6 +12,11 @@ from replay.trace.result import recover
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 HASHES = {"requests_hash": "12fe95dd8db0a2a6910a39e45fd3d3e4", "schedule_hash": "2ad1ea5a705fbbed333b4d7056217ccb"}
+AGENTS = Path(__file__).parent / "agents"  # a compact graph, and its result from a looped run on a fleet
+AGENT_HASHES = {
+    "requests_hash": "57928f855c38667f6b506f250db3dc2a",
+    "schedule_hash": "630afa745ddccad374452ce44112cf2f",
+}
 
 
 @pytest.mark.parametrize("name", ["trace.parquet", "result.parquet"])
@@ -51,3 +56,21 @@ def test_a_released_journal_gives_its_result_and_cut_at_any_byte_loses_only_the_
     assert all(map(all, kept)) and kept == sorted(kept, key=len)
     assert {len(each) for each in kept} == {0, 1, 2, 3, 4}
     assert replay.load(tmp_path / "r", final.column_names).equals(final, check_metadata=True)
+
+
+def test_a_stored_compact_graph_replays_in_its_order(serve, run):
+    server = serve()
+    assert TraceFile(AGENTS / "trace.parquet").count_hashes() == AGENT_HASHES
+    rows = run(AGENTS / "trace.parquet", server)
+    assert [row["request_hash"] for row in rows] == replay.load(AGENTS / "looped.parquet")["request_hash"].to_pylist()[
+        :7
+    ]
+    assert (server.ids[0], server.ids[-2:]) == (0, [5, 6])
+    assert all(request.body["tools"] for request in server.requests)
+
+
+def test_a_stored_looped_result_of_a_fleet_reports_and_is_the_trace_of_its_first_pass():
+    looped = TraceFile(AGENTS / "looped.parquet")
+    assert looped.metadata["requires"] == ["compact", "graph", "passes"]
+    assert looped.count_hashes() == AGENT_HASHES
+    assert replay.summarize(looped.path)["completed"] == 56
