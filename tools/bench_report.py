@@ -8,8 +8,10 @@ import tempfile
 from pathlib import Path
 
 CASES = (  # requests, tokens a reply, turns a conversation, the load, and the command
+    (100_000, 8, 1, {}, "report R"),
     (1_000_000, 8, 1, {}, "report R"),
-    (1_000_000, 8, 10, {"concurrency": 200}, "report R"),
+    (1_000_000, 8, 1, {"concurrency": 100}, "report R"),
+    (1_000_000, 8, 10, {"concurrency": 8}, "report R"),
     (50_000, 1000, 1, {}, "report R"),
     (1_000_000, 8, 1, {}, "report R --html page.html"),
 )
@@ -59,7 +61,10 @@ def main() -> None:
             _, status, used = os.wait4(child.pid, 0)
             assert status == 0
             cost = f"{used.ru_utime + used.ru_stime:.1f} s, {used.ru_maxrss / 1024:.0f} MB"
-            print(f"{command}: {requests:,} requests of {tokens:,} tokens, {turns} a conversation: {cost}", flush=True)
+            print(
+                f"{command}: {requests:,} requests of {tokens:,} tokens, {turns} a conversation, {load}: {cost}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def row(i, *, due=None, wait=0.0, lag=0.0, ttft=100.0, gap=10.0, tokens=20, at=N
 
 def whole(i, ms, tokens):
     """A reply that was not streamed. With no tokens, an embedding."""
-    none = {} if tokens else dict.fromkeys(["server_output_tokens", "cached_tokens", "finish_reason"])
+    none = {} if tokens else dict.fromkeys(["cached_tokens", "finish_reason"])
     return row(i, at=[], ttft=ms, tokens=tokens, last_token_ns=ns(100 * i + ms), **none)
 
 

@@ -44,7 +44,7 @@ class Cache:
         hit = judged & (excess > np.clip(new / 2, _CHANCE_TOKENS, _BLOCK_TOKENS))
         found = {
             "reported": cached >= 0,
-            "generating": rows["output_tokens"] != 0,
+            "generating": rows.ok & ~rows.outputless,
             "judged": judged,
             "reuse_unknown": judged & np.isnan(rows["prefix_tokens"]),
             "hits": hit,

@@ -23,17 +23,7 @@ _TOLERANCE = 0.1  # of the slots' time, and of the duration
 _HANDOVER_MS = 1  # what a client with time to spare may take to refill a slot
 _SATURATED = 0.9  # of a core
 _LATE_MS, _LATE_SHARE = 50, 0.02
-_COLUMNS = (
-    "status",
-    "session_id",
-    "pass",
-    "think_ns",
-    "scheduled_ns",
-    "released_ns",
-    "started_ns",
-    "sent_ns",
-    "end_ns",
-)
+_COLUMNS = ("status", "scheduled_ns", "released_ns", "started_ns", "sent_ns", "end_ns")
 
 
 class Cause(Enum):
@@ -50,25 +40,39 @@ class Shortfall:
 
 @dataclass(frozen=True)
 class _Sends:
-    """Times in ns, NaN for a row that never began."""
+    """One value a row. Times are in ns, and NaN for a row that never began."""
 
-    conversation: Integers
     failed: Mask
     unsent: Mask
-    think: Floats
-    due: Floats
     lag: Floats
     connecting: Floats
+    due: Floats
     sent: Floats  # or, if it failed before that, began: `errors` speaks for those
     end: Floats
 
 
-def shortfalls(file: TraceFile, run: RunMetadata) -> list[Shortfall]:
+@dataclass(frozen=True)
+class _Conversations:
+    first_due: Floats
+    last_end: Floats
+    cut: Mask  # it had more to send when the run stopped
+    held_ns: float  # the sum of the time in which each was in flight or thinking
+
+
+def shortfalls(file: TraceFile, run: RunMetadata, has_turns: bool) -> list[Shortfall]:
     sends, load = _Sends(*read_arrays(file, _COLUMNS, _sends_in)), run.settings.load
-    if np.isnan(sends.sent).all():
+    begun = ~np.isnan(sends.sent)
+    if not begun.any():
         return []
-    late = [] if load.concurrency else [*_late_sends(sends, run)]
-    absent = [*_idle_slots(sends, run), *_short_trace(sends, run)]
+    sends.end[begun & np.isnan(sends.end)] = np.nanmax(sends.sent)  # in flight when the client died
+    late, absent = [] if load.concurrency else [*_late_sends(sends, run)], [*_short_run(sends, run)]
+    open_ns = float(np.sum(sends.end - sends.sent, where=begun))
+    if users := load.concurrency:
+        each = _conversations(file, sends) if has_turns else _Conversations(sends.due, sends.end, sends.unsent, open_ns)
+        absent += _idle_slots(*_users_time(each, users, _stop_ns(sends, run)), sends, run)
+        absent += _too_few(len(each.cut), users)
+    elif cap := load.max_in_flight:
+        absent += _idle_slots(_time_in_slots(sends.due[begun], sends.end[begun], cap), open_ns, sends, run)
     # Rows that someone has since filtered out would look like load that was never sent.
     if absent and file.metadata.get("requests_hash") not in (None, file.hashes()["requests_hash"]):
         return late
@@ -79,11 +83,10 @@ def load_warnings(found: list[Shortfall]) -> list[Caveat]:
     return [Caveat(Code.LOAD_NOT_HELD, " ".join(each.message for each in found))] if found else []
 
 
-def _sends_in(rows: Batch) -> tuple[Integers | Mask | Floats, ...]:
-    started = rows["started_ns"]
-    sent = np.fmax(rows["sent_ns"], started)
-    times = rows["think_ns"], rows["scheduled_ns"], started - rows["released_ns"], sent - started, sent
-    return rows.conversation, rows.failed, rows.among("status", Status.UNSENT), *times, rows["end_ns"]
+def _sends_in(rows: Batch) -> tuple[Mask | Floats, ...]:
+    sent = np.fmax(rows["sent_ns"], rows["started_ns"])
+    delays = np.array([rows.lag * MS, sent - rows["started_ns"]], np.float32)
+    return rows.failed, rows.among("status", Status.UNSENT), *delays, rows["scheduled_ns"], sent, rows["end_ns"]
 
 
 def _late_sends(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
@@ -98,15 +101,8 @@ def _late_sends(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
         )
 
 
-def _idle_slots(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
-    load, begun = run.settings.load, ~np.isnan(sends.sent)
-    if not (slots := load.slots) or slots < 0:
-        return
-    end = np.where(np.isnan(sends.end) & begun, np.nanmax(sends.sent), sends.end)  # in flight when the client died
-    if load.concurrency:
-        wanted_ns, held_ns = _users_time(sends, end, run, slots)
-    else:
-        wanted_ns, held_ns = _time_in_slots(sends.due[begun], end[begun], slots), np.nansum(end - sends.sent)
+def _idle_slots(wanted_ns: float, held_ns: float, sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
+    load, slots, begun = run.settings.load, run.settings.load.slots or 0, ~np.isnan(sends.sent)
     lost_ns = wanted_ns - held_ns
     excused_ns = 0 if (run.client.busy or 0) >= _SATURATED else _HANDOVER_MS * MS * begun.sum()
     if lost_ns > max(_TOLERANCE * wanted_ns, excused_ns):
@@ -121,34 +117,40 @@ def _idle_slots(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
         yield Shortfall(cause, f"{size}, so the server got {share:.0%} less load than was asked for. {why}")
 
 
-def _users_time(sends: _Sends, end: Floats, run: RunMetadata, users: int) -> tuple[float, float]:
-    """How long a closed loop's conversations wanted a slot, and how long they were in flight or thinking."""
-    ids, own = np.unique(sends.conversation, return_inverse=True)
+def _stop_ns(sends: _Sends, run: RunMetadata) -> float:
+    """When the run stopped sending."""
+    time_was_up = run.stopped and run.stopped.reason == StopReason.DURATION
+    return (run.settings.load.duration_s or 0) * 1e9 if time_was_up else float(np.nanmax(sends.sent))
+
+
+def _conversations(file: TraceFile, sends: _Sends) -> _Conversations:
+    keys, think = read_arrays(file, ("session_id", "pass", "think_ns"), lambda x: (x.conversation, x["think_ns"]))
+    ids, own = np.unique(keys, return_inverse=True)
     first_due, last_end = np.full((2, len(ids)), np.nan)
     np.fmin.at(first_due, own, sends.due)
-    np.fmax.at(last_end, own, end)
-    timed_out = run.stopped and run.stopped.reason == StopReason.DURATION
-    stop_ns = (run.settings.load.duration_s or 0) * 1e9 if timed_out else np.nanmax(sends.sent)
+    np.fmax.at(last_end, own, sends.end)
     cut = (np.bincount(own, sends.unsent) > 0) & (np.bincount(own, sends.failed) == 0)
-    wanted_until = np.where(cut, np.fmax(last_end, stop_ns), last_end)
-    handed_over = np.nan_to_num(np.sort(first_due)[:users])  # a warm-up gives up its slots one by one
-    wanted_from = np.pad(handed_over, (0, len(ids) - len(handed_over)), constant_values=handed_over.max())
+    thought = think > 0
+    in_flight, thinking = (own, sends.sent, sends.end), (own[thought], (sends.due - think)[thought], sends.due[thought])
+    return _Conversations(first_due, last_end, cut, _time_covered(*map(np.append, in_flight, thinking)))
 
-    thought = sends.think > 0
-    spans = (
-        (own, sends.sent, end),
-        (own[thought], (sends.due - sends.think)[thought], sends.due[thought]),
-        (np.flatnonzero(cut), last_end[cut], wanted_until[cut]),  # thinking when the run stopped
-    )
-    held_ns = _time_covered(*(np.concatenate(parts) for parts in zip(*spans, strict=True)))
-    return _time_in_slots(wanted_from, np.nan_to_num(wanted_until), users), held_ns
+
+def _users_time(each: _Conversations, users: int, stop_ns: float) -> tuple[float, float]:
+    """How long a closed loop's conversations wanted a slot, and how long they used one. One that began and was cut
+    was thinking until the stop."""
+    handed_over = np.nan_to_num(np.sort(each.first_due)[:users])  # a warm-up gives up its slots one by one
+    wanted_from = np.pad(handed_over, (0, len(each.cut) - len(handed_over)), constant_values=handed_over.max(initial=0))
+    wanted_until = np.fmax(each.last_end, each.cut * stop_ns)
+    held_ns = each.held_ns + float(np.nansum(wanted_until - each.last_end))
+    return _time_in_slots(wanted_from, wanted_until, users), held_ns
 
 
 def _time_in_slots(starts: Floats, ends: Floats, slots: int) -> float:
-    """The sum over time of the spans that are open, counting no more than `slots` at once."""
-    starts, ends = np.sort(starts), np.sort(ends)
-    starts[slots:] = np.maximum(starts[slots:], ends[:-slots])
-    return float(np.maximum(ends - starts, 0).sum())
+    """The sum over time of the spans that are open, counting no more than `slots` at once. It reuses the arrays."""
+    starts.sort()
+    ends.sort()
+    np.maximum(starts[slots:], ends[:-slots], out=starts[slots:])
+    return float(np.sum(ends - starts, where=ends > starts))
 
 
 def _time_covered(owners: Integers, starts: Floats, ends: Floats) -> float:
@@ -161,19 +163,21 @@ def _time_covered(owners: Integers, starts: Floats, ends: Floats) -> float:
     return float((reach - starts).sum())
 
 
-def _short_trace(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
-    load, length_s = run.settings.load, np.nanmax(np.fmax(sends.end, sends.sent)) / 1e9
+def _short_run(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
+    load, length_s = run.settings.load, np.nanmax(sends.end) / 1e9
     if not run.stopped and length_s < (1 - _TOLERANCE) * (load.duration_s or 0) < math.inf:
         yield Shortfall(
             Cause.TRACE,
             f"The trace ran out after {length_s:,.1f} s of the {load.duration_s:,g} s that `--duration` asked for. "
             "Add `--loop` to go round it, or compile a longer one.",
         )
-    conversations = len(np.unique(sends.conversation)) if load.concurrency else 0
-    if load.concurrency and conversations < (1 - _TOLERANCE) * load.concurrency:
+
+
+def _too_few(conversations: int, users: int) -> Iterator[Shortfall]:
+    if conversations < (1 - _TOLERANCE) * users:
         yield Shortfall(
             Cause.TRACE,
-            f"At most {conversations:,} of the {load.concurrency:,} users had work, since the trace holds only that "
+            f"At most {conversations:,} of the {users:,} users had work, since the trace holds only that "
             "many conversations. Compile a longer one, or lower `--concurrency`.",
         )
 

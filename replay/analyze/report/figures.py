@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from replay.analyze.batch import Batch
 from replay.analyze.distribution import Quantiles, Statistics, statistics_of
@@ -75,12 +76,13 @@ class Figures:
 
 
 class Collector:
-    """Gathers the totals and latencies of some of each batch's rows."""
+    """Gathers the totals and latencies of some of each batch's rows. Collectors share a batch's latencies."""
 
     def __init__(self, latencies: Sequence[Latency], slo: Slo | None, quantiles: Quantiles) -> None:
         self._slo, self._quantiles = slo, quantiles
         self._totals: Counter[str] = Counter()
-        self._samples: dict[Latency, list[Floats]] = {latency: [np.empty(0)] for latency in latencies}
+        self._latencies: dict[Latency, list[Floats]] = {latency: [] for latency in latencies}
+        self._chosen: list[npt.NDArray[np.unsignedinteger]] = []
 
     def add(self, rows: Batch, chosen: Mask) -> None:
         ok = chosen & rows.ok
@@ -101,8 +103,13 @@ class Collector:
             "tools": rows["tool_tokens"][ok],
         }
         self._totals.update({name: int(np.nansum(values)) for name, values in found.items()})
-        for latency, parts in self._samples.items():
-            parts.append(rows.samples(latency, ok))
+        self._chosen.append(np.flatnonzero(ok).astype(np.min_scalar_type(len(rows))))
+        for latency, parts in self._latencies.items():
+            parts.append(getattr(rows, latency))
+
+    def _samples(self, latency: Latency) -> Floats:
+        parts = (values[chosen] for values, chosen in zip(self._latencies[latency], self._chosen, strict=True))
+        return np.concatenate([[], *(part[~np.isnan(part)] for part in parts)])
 
     def figures(self, duration_s: float) -> Figures:
         totals = self._totals
@@ -120,10 +127,7 @@ class Collector:
             ideal_cache_hit_rate=totals["prefix"] / totals["length"] if reuse_known else None,
             attainment=None if good is None else good / max(totals["completed"] + totals["failed"], 1),
             rates=rates_of(totals["completed"], good, tokens_in, totals["tokens_out"], duration_s),
-            latencies={
-                latency: statistics_of(np.concatenate(parts), self._quantiles)
-                for latency, parts in self._samples.items()
-            },
+            latencies={each: statistics_of(self._samples(each), self._quantiles) for each in self._latencies},
         )
 
 

@@ -93,7 +93,7 @@ def run_report(
     file: TraceFile, slo: Slo | None, layout: Layout | None = None, quantiles: Quantiles = QUANTILES
 ) -> Report:
     run, layout = RunMetadata.read(file.metadata), layout or lay_out(file)
-    missing_load = shortfalls(file, run)
+    missing_load = shortfalls(file, run, layout.has_turns)
     outcomes, cache, lateness, replies = Outcomes(run), Cache(run), Lateness(run), Replies(run)
     prompts = Prompts(run, file)
     figures, steady, groups = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
