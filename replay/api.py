@@ -102,7 +102,10 @@ def run_trace(
         raise KeyboardInterrupt
     if stopped:
         _note(f"The run stopped early: {stopped.message}")
-    return load(output)
+    try:
+        return load(output)
+    except InputError:  # its whole prompts are too large to load
+        return load(output, TraceFile(output).columns)
 
 
 def summarize(result: PathLike | pa.Table, *, slo: str | None = None) -> dict[str, Any]:
