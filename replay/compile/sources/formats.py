@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from replay.compile.conversation import Conversation
+from replay.compile.sources import agents
 from replay.compile.sources.bodies import api_of
 from replay.compile.sources.chats import REQUEST_FIELDS, read_chat, read_prompt
 from replay.compile.sources.logs import read_log
@@ -127,7 +128,7 @@ _CHATS = "conversations conversation items chat dialog dialogue trajectory"
 _ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"} | _ASKING
 _PROMPTS = _TEXT | {"prompt": "prompt question query text text_input input inputs problem human", "time": _TIME}
 
-STREAMS = (MESSAGE_ROWS,)  # tried before the formats below
+STREAMS = (*agents.STREAMS, MESSAGE_ROWS)  # tried before the formats below
 FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format("bailian", read_log, _TIMED | {"blocks", "chat"}, _BAILIAN, time_unit="s", block_tokens=16),
     Format("mooncake", read_log, _TIMED | {"blocks"}, _LOG | {"blocks": "hash_ids"}, time_unit="ms", block_tokens=512),
