@@ -50,11 +50,11 @@ def test_sub_agents_whose_time_is_their_end_start_together_after_the_call_that_s
 
 
 def test_claude_codes_reuse_is_what_its_provider_found_in_the_cache(make):
-    path = public_data("logs/claude_code_large.jsonl")
+    path = public_data("logs/claude_code_small.jsonl")
     messages = [json.loads(line).get("message", {}) for line in path.read_text().splitlines()]
     cached = {each["id"]: each["usage"]["cache_read_input_tokens"] for each in messages if "usage" in each}
     prefixes = pq.read_table(make(path).path)["prefix_tokens"].to_pylist()
-    assert sum(prefixes) == pytest.approx(sum(cached.values()), rel=0.03)
+    assert sum(prefixes) == pytest.approx(sum(cached.values()), rel=0.001)
 
 
 def test_langchains_tool_definitions_are_tools_and_not_messages(convert):

@@ -107,6 +107,7 @@ def _linked(calls: Sequence[LoggedCall], before: Mapping[LoggedCall, LoggedCall]
     turn_of = {call: turn for turn, call in enumerate(calls)}
     agent_of = agents_of(calls, before)
     stated = [call.wait for call in calls if call.wait]
+    openers: dict[str, int] = {}  # the first turn that has each opening
     for turn, (call, wait) in enumerate(zip(calls, stated or waits(calls, agent_of), strict=True)):
         body, base = call.body, before.get(call)
         remarks[_AS_IT_WAS if body else _FROM_BLOCKS if call.blocks else _FROM_COUNTS] += 1
@@ -115,7 +116,7 @@ def _linked(calls: Sequence[LoggedCall], before: Mapping[LoggedCall, LoggedCall]
         )
         after = sorted(turn_of[each] for each in wait.after)
         yield Call(
-            body.parts if body else _sized(call, base, turn_of),
+            body.parts if body else _sized(call, base, turn_of, openers),
             output_tokens=call.output_tokens or 0,
             reply=None if call.output_tokens else call.reply,
             after=None if after == [turn - 1] or turn == wait.think_ns == 0 else after,
@@ -128,12 +129,15 @@ def _linked(calls: Sequence[LoggedCall], before: Mapping[LoggedCall, LoggedCall]
         )
 
 
-def _sized(call: LoggedCall, base: LoggedCall | None, turn_of: Mapping[LoggedCall, int]) -> Sized:
+def _sized(
+    call: LoggedCall, base: LoggedCall | None, turn_of: Mapping[LoggedCall, int], openers: dict[str, int]
+) -> Sized:
     opening_name, opening = call.opening
-    reused = 0
-    if base and not call.blocks:
+    reused, turn = 0, None
+    if base:
         has_grown = call.input_tokens >= base.input_tokens
         repeats_it_all = has_grown and (call.resends_history or call.cached_tokens is None)
-        reused = base.input_tokens if repeats_it_all else min(call.cached_tokens or 0, call.input_tokens)
-    turn = turn_of[base] if base else None
+        reused, turn = base.input_tokens if repeats_it_all else call.cached_tokens or 0, turn_of[base]
+    elif opening and (opener := openers.setdefault(opening_name, turn_of[call])) != turn_of[call]:
+        reused, turn = opening, opener
     return Sized(call.input_tokens, call.blocks, call.block_tokens, reused, turn, opening, opening_name)
