@@ -17,12 +17,11 @@ def test_with_the_template_the_server_counts_exactly_the_tokens_asked_for(server
 
 
 def test_an_anonymous_copy_gets_the_same_hit_rate(start, tokenizer, tmp_path):
-    source = (public_data("sharegpt_tools_glaive.json"), "--turns", "calls", "--tokenizer", tokenizer, "-n", 40)
+    source = (public_data("sharegpt_v3_multiturn.json"), "--turns", "all", "--tokenizer", tokenizer, "-n", 15)
     url, rates = start("dynamo", "--speedup-ratio", 100), []
     for name, flags in (("original", ()), ("copy", ("--anonymize",))):
-        cli("convert", *source, "-o", tmp_path / name, *flags)
+        cli("convert", *source, "-o", tmp_path / name, "--output-tokens", 4, "--max-total-tokens", 6000, *flags)
         cli("run", tmp_path / name, "--url", url, "-o", tmp_path / f"{name}.result", "--concurrency", 1)
         rates.append(replay.summarize(tmp_path / f"{name}.result")["cache_hit_rate"])
-    print(rates)
     assert rates[0] > 0.3
     assert rates[1] == pytest.approx(rates[0], abs=0.01)
