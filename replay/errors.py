@@ -31,6 +31,8 @@ def as_flag(name: str, value: Value = None) -> str:
 
 
 def as_keyword(name: str, value: Value = None) -> str:
+    if name == "columns" and value:
+        return f"`columns={dict([str(value).partition('=')[::2]])}`"
     return f"`{name}`" if value is None else f"`{name}={value!r}`"
 
 

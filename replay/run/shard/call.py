@@ -56,7 +56,7 @@ class Call(Job):
             followed = self.reply.feed(body, at_ns)
         except StreamError as error:
             return self.fail(Status.STREAM_ERROR, str(error), at_ns, error.said)
-        if followed or (not exact and self.heard_ns == at_ns):
+        if followed or (not exact and (self.heard_ns == at_ns or not self.reply.streamed)):
             self._doubt(at_ns, earliest_ns)
         if self.reply.done:
             self.finish(at_ns)
