@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import xxhash
+from msgspec.structs import replace
 
 from replay.compile.conversation import Passage, Tally
 from replay.compile.draws import Stream, scrambled
@@ -55,10 +56,16 @@ class Words:
         self._spaced = pa.array([f" {word}" for word in self._words], pa.large_string())
         self._bare_ids, self._spaced_ids = np.array([ids for _, ids in usable], np.uint32).T.copy()
         self._index = {word: index for index, word in enumerate(self._words)}
+        self._last: tuple[Passage, str, Ids] | None = None
         self._allowance: float = _CHECK_ALLOWANCE
         self.checks_all |= tokenizer.count(" ".join(self._words)) != len(self._words)
 
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
+        if self._last and not self.checks_all and len(passages) == 1:
+            # A history often holds the last prompt's final message again, less its last few words.
+            [passage], (longer, text, ids) = passages, self._last
+            if replace(passage, tokens=longer.tokens) == longer and passage.tokens <= longer.tokens:
+                return text.rsplit(" ", longer.tokens - passage.tokens)[0], ids[: passage.tokens]
         picks = np.concatenate([self._picks(passage) for passage in passages])
         text = self._joined(picks)
         if self.checks_all:
@@ -69,7 +76,9 @@ class Words:
             if self.tokenizer.count(text) != len(picks):
                 self.checks_all = True
                 raise RuleBroken
-        return text, self._ids(picks)
+        ids = self._ids(picks)
+        self._last = (replace(passages[0]), text, ids) if len(passages) == 1 else None
+        return text, ids
 
     def encode(self, texts: Sequence[str]) -> list[Ids]:
         """As the tokenizer would, but many times faster on text that `write` made."""
