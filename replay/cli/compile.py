@@ -216,7 +216,8 @@ def _compile(
         said = {key: [spell(note, as_flag) for note in getattr(done, key)] for key in ("notes", "warnings")}
         print_json(vars(done) | said | {"path": str(output)})
         return
-    grouped = f" in {done.conversations:,} conversations" if done.conversations < done.requests else ""
+    plural = "s" * (done.conversations > 1)
+    grouped = f" in {done.conversations:,} conversation{plural}" if done.conversations < done.requests else ""
     timing = f"over {done.span_s:,.3f} s" if done.span_s else "all due at once"
     print(
         printable(

@@ -4,9 +4,7 @@ import difflib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -15,11 +13,10 @@ from msgspec import Meta
 from replay import units
 from replay.compile import draws
 from replay.compile.conversation import WITHOUT_OUTPUT
-from replay.errors import InputError, Value, setting
+from replay.errors import InputError, setting
 from replay.wire import APIS
 
 MOST_CONVERSATIONS = 100_000_000
-_MOST_RECIPE_BYTES = 1 << 20
 
 Count = Annotated[int, Meta(ge=1, le=MOST_CONVERSATIONS)]
 Limit = Annotated[int, Meta(ge=0)]
@@ -124,19 +121,12 @@ _NEEDS = {  # keys that mean nothing without another
     "tool_steps": "tool_result_tokens",
 }
 _CLASHES = (
-    ("source", "with_template"),
-    ("source", "tool_steps"),
-    ("with_template", "tool_steps"),
-    ("with_template", "fit_context"),
+    *(("source", key) for key in ("with_template", "tool_steps", "images")),
+    *(("with_template", key) for key in ("tool_steps", "fit_context")),
     ("output_tokens", "default_output_tokens"),
 )
 _FILTER_INSTEAD = f"Remove {setting('input_tokens')}, or filter with {setting('max_input_tokens')}."
 _DIST = "512, uniform:128,1024, normal:2048,1024 or lognormal:MEAN,SD, with an optional ,min=N,max=N"
-
-
-def as_key(name: str, value: Value = None) -> str:
-    """A setting as the author of a recipe writes it."""
-    return f"`{name}`" if value is None else f"`{name} = {json.dumps(value)}`"
 
 
 _SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
@@ -155,35 +145,6 @@ _SYNTAX: dict[str, tuple[Callable[[Any], object], str]] = {
     "arrival": (draws.gap_variation, "poisson, constant or gamma:CV"),
     "window": (units.span_s, "START,END from the first request, such as 600,900 or 2h,3h"),
 }
-
-
-def read_recipe(path: Path) -> dict[str, Any]:
-    """The mapping in a TOML file, with its paths taken from the file's folder."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_RECIPE_BYTES + 1)
-        if len(data) > _MOST_RECIPE_BYTES:
-            raise ValueError("it is over 1 MiB")
-        recipe = tomllib.loads(data.decode(json.detect_encoding(data)))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name a recipe file.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a TOML recipe: {error}. Mend it; a dataset needs `replay convert`.") from None
-    if "trust_remote_code" in recipe:  # a recipe may be a stranger's
-        raise InputError(f"{path} cannot allow code to run. Remove that key, and pass --trust-remote-code yourself.")
-    classes = recipe.get("traffic")
-    for table in [recipe, *(classes if isinstance(classes, list) else [])]:
-        for key in ("tokenizer", "source", "text"):
-            if isinstance(table, dict) and isinstance(name := table.get(key), str) and name:
-                table[key] = _beside(path, name, always=key != "tokenizer")
-    return recipe
-
-
-def _beside(recipe: Path, name: str, always: bool) -> str:
-    if name.startswith("hf:"):
-        return "hf:" + _beside(recipe, name[3:], always=False)
-    path = os.path.join(recipe.parent, os.path.expanduser(name))
-    return path if always or (name != "words" and os.path.exists(path)) else name
 
 
 def checked_recipe(mapping: Mapping[str, Any]) -> Recipe:
@@ -241,6 +202,8 @@ def _check_traffic(traffic: Traffic, counted: bool) -> None:
             raise InputError(f"{setting(one)} and {setting(other)} do not go together. Remove one of them.")
     if traffic.endpoint not in (None, *APIS):
         raise InputError(f"{setting('endpoint')} is not valid. Use one of {', '.join(APIS)}.")
+    if traffic.with_template and traffic.endpoint == "completions":
+        raise InputError(f"Completions have no chat template. Remove {setting('with_template')}.")
     if traffic.source is None:
         for key in ("input_tokens",) if traffic.endpoint in WITHOUT_OUTPUT else ("input_tokens", "output_tokens"):
             if getattr(traffic, key) is None:

@@ -14,7 +14,8 @@ import pyarrow as pa
 from replay.compile.arrivals import arrivals_ns
 from replay.compile.conversation import Feature, OnStep, sentences
 from replay.compile.draws import Stream
-from replay.compile.recipe import Recipe, Traffic, as_key, checked_recipe, read_recipe
+from replay.compile.recipe import Recipe, Traffic, checked_recipe
+from replay.compile.recipe_file import as_key, read_recipe
 from replay.compile.rows import row_batches
 from replay.compile.selection import Selection
 from replay.compile.sources import is_counted, is_trace, tokenizer_of

@@ -159,6 +159,9 @@ CLASS = "[[traffic]]\ninput_tokens = 4\noutput_tokens = 4\n"
         (HEAD + CLASS + 'endpoint = "embed"', "one of chat, completions"),
         (HEAD + CLASS + 'prefix_tokens = "normal:5"', "`prefix_tokens` normal:5 is not valid: normal takes two"),
         (HEAD + CLASS + "max_total_tokens = 2", "Next to no lengths pass"),
+        (HEAD + "trust_remote_code = true\n" + CLASS, "cannot allow code to run"),
+        (HEAD + CLASS + "subagents = 2", "`subagents` means nothing without `tool_steps`"),
+        (HEAD + CLASS + 'with_template = true\nendpoint = "completions"', "no chat template"),
         (HEAD + "n = ", "line 3|end of document"),
     ],
 )
