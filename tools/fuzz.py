@@ -19,7 +19,8 @@ with atheris.instrument_imports(include=["replay"]):
     from replay.analyze.diff.gate import parse_limits
     from replay.analyze.slo import Slo
     from replay.compile import draws
-    from replay.compile.recipe import checked_recipe, read_recipe
+    from replay.compile.recipe import checked_recipe
+    from replay.compile.recipe_file import read_recipe
     from replay.compile.trace import compile_trace
     from replay.errors import InputError
     from replay.net.kernel.response import Response
