@@ -64,7 +64,6 @@ class RunMetadata:
     settings: Settings  # as they were used, with secrets hidden. `headers` is left empty
     server: ServerInfo
     client: ClientInfo
-    run_id: str | None
     started_unix_ns: int | None
     stopped: Stopped | None
     gauges: Gauges
@@ -78,13 +77,11 @@ class RunMetadata:
         vars(load).update(_well_typed(Load, _section(values, "load")))
         vars(settings).update(_well_typed(Settings, values), load=load)
         gauges = _well_typed(Gauges, _section(stored, "server_metrics"))
-        own = _well_typed(cls, {name: stored.get(name) for name in ("run_id", "started_unix_ns")})
         return cls(
             settings,
             _struct(ServerInfo, _section(stored, "server")),
             _struct(ClientInfo, _section(stored, "client")),
-            own.get("run_id"),
-            own.get("started_unix_ns"),
+            started if isinstance(started := stored.get("started_unix_ns"), int) else None,
             _struct(Stopped, _section(stored, "stopped")) if _section(stored, "stopped") else None,
             Gauges(**{name: each for name, each in gauges.items() if len(each) == len(gauges.get("time_ns", ()))}),
             stored,

@@ -60,9 +60,7 @@ def server_caveats(server: Server, body: BodyOptions, settings: Settings, apis: 
     if server.assumed and any(api.generates for api in apis):
         forcing = sorted({name for api in apis for name in engine.forcing(api.name) if name in fields_sent(api, body)})
         owner = f" (its `owned_by`, {server.owned_by}, does not settle that)" if server.owned_by else ""
-        follows = (
-            f"It is sent {' and '.join(forcing)} to force each reply's length, and may ignore that. " if forcing else ""
-        )
+        follows = f"It is sent {' and '.join(forcing)} to force the length, and may ignore that. " if forcing else ""
         yield f"The server's kind is assumed to be {engine.name}{owner}. {follows}{setting('engine')} names it."
     if settings.force_length and (unforced := unforced_apis(apis, body)):
         where = f"{engine.name}'s {' or '.join(unforced)} API" if engine.forced_by else engine.name
