@@ -8,6 +8,7 @@ import pytest
 from tests.support import public_data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "sessions", "requests", "inputs", "outputs", "sub_agents", "reuse"),
     [

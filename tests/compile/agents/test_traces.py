@@ -181,3 +181,8 @@ def test_tracelabs_rounds_keep_their_history_past_an_expired_cache_and_find_thei
 def test_whole_prompts_at_their_times_are_read_as_a_plain_log_is(convert):
     rows = [row(600 * n, session_id="a", timestamp=900 * n, hash_ids=[1, 2, 3][: n + 1]) for n in (1, 2)]
     assert convert(rows).hashes == convert(rows, columns={"session": "session_id"}).hashes
+
+
+def test_tracelabs_header_may_be_spelled_as_a_spreadsheet_has_it(convert, save):
+    path = save("Session ID;Round Idx;Prefix Len;Input Len;Output Len\n7;0;25;5;3\n", "t.csv")
+    assert convert(path).lengths == [(30, 0, 3)]

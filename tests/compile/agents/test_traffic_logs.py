@@ -299,3 +299,9 @@ def test_a_recording_that_was_killed_and_restarted_loses_only_the_cut_line(conve
     assert "cut short, and were left out: 2" in made.notes
     with pytest.raises(InputError, match="line 1 is of version 2"):
         convert(recorded(0, {}, replay_recording=2))
+
+
+@pytest.mark.parametrize("zero", [0, "0"])
+def test_a_temperature_of_zero_is_sent_as_a_number(convert, zero):
+    attributes = current(CHAT) | {"gen_ai.request.temperature": zero}
+    assert convert([span("a", 0, 1, attributes)])["extra"] == ['{"temperature":0.0}']

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from replay.compile.conversation import Skip
-from replay.compile.sources.agents.fields import first, instant_ns, name, tokens
+from replay.compile.sources.agents.fields import first, instant_ns, name, records_in, tokens
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
 
@@ -17,10 +17,9 @@ def recognises(record: Record) -> bool:
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     log = _Log(reading)
-    for file in files:
-        for place, line in file.records:
-            with reading.at(place):
-                log.take(line)
+    for place, line in records_in(files):
+        with reading.at(place):
+            log.take(line)
     for call in log.calls.values():
         call.background = call.agent in log.in_background
         yield call

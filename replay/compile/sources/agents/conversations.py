@@ -7,7 +7,7 @@ from replay.compile.calls import Call, Histories, Sized
 from replay.compile.conversation import NO_LENGTHS, Conversation, Part, Skip
 from replay.compile.sources.agents.chains import predecessors
 from replay.compile.sources.agents.graph import agents_of, waits
-from replay.compile.sources.agents.logged import LoggedCall
+from replay.compile.sources.agents.logged import COUNTED_ONCE, LoggedCall
 from replay.compile.sources.reading import Reading
 from replay.errors import setting
 
@@ -71,7 +71,7 @@ def _usable(calls: Iterable[LoggedCall], reading: Reading) -> Iterator[LoggedCal
     for call in calls:
         makes_text = not call.body or call.body.endpoint in (None, "completions")
         if call.id and call.id in ids:
-            tally.remarks["Records of a call that was already counted: {}."] += 1
+            tally.remarks[COUNTED_ONCE] += 1
         elif not (call.body or call.input_tokens):
             tally.skip(Skip("calls with neither a whole prompt nor its length"))
         elif makes_text and call.output_tokens is None and not (call.reply or reading.traffic.supplies_lengths):

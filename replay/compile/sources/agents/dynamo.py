@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from replay.compile.sources.agents.fields import block_ids, first, name, span_ns, tokens
+from replay.compile.sources.agents.fields import block_ids, first, name, records_in, span_ns, tokens
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
 from replay.compile.sources.values import BadRow
@@ -14,16 +14,15 @@ def recognises(record: Record) -> bool:
 
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
-    for file in files:
-        for place, record in file.records:
-            with reading.at(place):
-                event = record.get("event", record)
-                if not (kind := name(event, "event_type")):
-                    raise BadRow("has no event_type")
-                if kind == "request_end":
-                    yield _call(event, reading)
-                else:
-                    reading.tally.remarks["Events that are not a request's end, such as those of tools: {}."] += 1
+    for place, record in records_in(files):
+        with reading.at(place):
+            event = record.get("event", record)
+            if not (kind := name(event, "event_type")):
+                raise BadRow("has no event_type")
+            if kind == "request_end":
+                yield _call(event, reading)
+            else:
+                reading.tally.remarks["Events that are not a request's end, such as those of tools: {}."] += 1
 
 
 def _call(event: Any, reading: Reading) -> LoggedCall:

@@ -2,7 +2,7 @@
 
 import contextlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
@@ -10,12 +10,16 @@ import xxhash
 from replay.compile.sources.bodies import Body, read_body
 from replay.compile.sources.chats import generated_text
 from replay.compile.sources.messages import read_messages
-from replay.compile.sources.reading import Reading, Record
+from replay.compile.sources.reading import File, Reading, Record
 from replay.compile.sources.values import BadRow, count, is_blank, is_number, label, name_in, nested, shown, time_ns
 from replay.errors import setting
 
-REQUEST_OPTIONS = ("tools", "tool_choice", "response_format", "temperature", "top_p", "stop")
+_OPTIONS = ("tools", "tool_choice", "response_format", "temperature", "top_p", "stop")
 _MARKS_OF_A_CUT = ("litellm_truncated", "redacted-by-litellm", "__REDACTED__", "@@@langfuseMedia:")
+
+
+def records_in(files: Iterator[File]) -> Iterator[tuple[str, Record]]:
+    return (record for file in files for record in file.records)
 
 
 def first(record: Any, names: str) -> Any:
@@ -96,6 +100,14 @@ def _block_number(block_id: Any) -> int:
     if (text := label(block_id)) is None:
         raise BadRow("has an empty block id")
     return int(text) % 2**64 if text.isdecimal() and len(text) <= 20 else xxhash.xxh3_64_intdigest(text.encode())
+
+
+def options(stated: Any, prefix: str = "") -> Record:
+    """The fields that shape a reply, out of a log's own list of parameters, which may spell numbers as text."""
+    found = {key: unpacked(value) for key in _OPTIONS if (value := first(stated, prefix + key)) is not None}
+    with contextlib.suppress(ValueError, TypeError):
+        found |= {key: float(found[key]) for key in ("temperature", "top_p") if key in found}
+    return found
 
 
 def whole_body(request: Record, input_tokens: int, reading: Reading, api: str | None = None) -> Body | None:

@@ -5,11 +5,12 @@ from typing import Any
 
 from replay.compile.conversation import Skip
 from replay.compile.sources.agents.fields import (
-    REQUEST_OPTIONS,
     first,
     instant_ns,
     name,
     objects,
+    options,
+    records_in,
     reply_text,
     tokens,
     unpacked,
@@ -28,24 +29,21 @@ _CACHED = "input_cached_tokens input_cache_read cache_read_input_tokens prompt_d
 def recognises(record: Record) -> bool:
     holds_observations = "observations" in record and bool(record.keys() & {"trace", "sessionId", "htmlPath"})
     is_exported_trace = record.keys() >= {"id", "session_id", "project_id", "bookmarked"}
-    return holds_observations or is_exported_trace or bool(record.keys() & _OBSERVATION_KEYS)
+    return holds_observations or is_exported_trace or ("type" in record and bool(record.keys() & _OBSERVATION_KEYS))
 
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     def spans() -> Iterator[Span]:
-        for file in files:
-            for place, record in file.records:
-                observations = [record]
-                if "type" not in record:
-                    observations, trace = [], first(record, "trace") or record
-                    with reading.at(place):
-                        yield Span(trace=name(trace, "id"), id=None, session=name(trace, _SESSION))
-                        observations = objects(
-                            record.get("observations") or first(trace, "observations"), "observations"
-                        )
-                for each in observations:
-                    with reading.at(f"{place}, observation {each.get('id')}"):
-                        yield _span(each, reading)
+        for place, record in records_in(files):
+            observations = [record]
+            if "type" not in record:
+                observations, trace = [], first(record, "trace") or record
+                with reading.at(place):
+                    yield Span(trace=name(trace, "id"), id=None, session=name(trace, _SESSION))
+                    observations = objects(record.get("observations") or first(trace, "observations"), "observations")
+            for each in observations:
+                with reading.at(f"{place}, observation {each.get('id')}"):
+                    yield _span(each, reading)
 
     return calls_in(spans(), reading)
 
@@ -112,8 +110,7 @@ def _totals(usage: dict[str, int]) -> tuple[int, int]:
 
 def _request(record: Record) -> Record:
     """`input` is a request, its messages, or a text."""
-    given, stated = unpacked(record.get("input")), first(record, "modelParameters model_parameters")
-    request = {key: unpacked(first(stated, key)) for key in REQUEST_OPTIONS}
+    given, request = unpacked(record.get("input")), options(first(record, "modelParameters model_parameters"))
     if isinstance(defined := unpacked(first(record, "toolDefinitions tool_definitions")), dict) and defined:
         request["tools"] = [
             {"name": key} | each for key, tool in defined.items() if isinstance(each := unpacked(tool), dict)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from replay.compile.conversation import Skip
 from replay.compile.sources.agents.fields import (
-    REQUEST_OPTIONS,
     block_ids,
     first,
     instant_ns,
     name,
+    options,
+    records_in,
     reply_text,
     tokens,
     unpacked,
@@ -33,10 +34,9 @@ def recognises(record: Record) -> bool:
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     found: list[LoggedCall] = []
-    for file in files:
-        for place, record in file.records:
-            with reading.at(place):
-                found.append(_call(record, reading))
+    for place, record in records_in(files):
+        with reading.at(place):
+            found.append(_call(record, reading))
     sizes = Counter(call.thread for call in found)
     for call in found:
         call.loose = sizes[call.thread] == 1  # the proxy makes up an id for each request that brings none
@@ -77,6 +77,6 @@ def _request(record: Record, kind: str) -> Record:
     sent = unpacked(first(record, "proxy_server_request.body proxy_server_request"))
     if isinstance(sent, dict) and sent.keys() & {"messages", "input", "prompt"}:
         return {key: value for key, value in sent.items() if not key.startswith(_ADDED_BY_THE_PROXY)}
-    messages = unpacked(record.get("messages"))
-    options = {key: first(record, f"model_parameters.{key}") for key in (*REQUEST_OPTIONS, "system", "instructions")}
-    return options | {"prompt" if isinstance(messages, str) and "text" in kind else "messages": messages}
+    messages, stated = unpacked(record.get("messages")), record.get("model_parameters")
+    request = options(stated) | {"system": first(stated, "system instructions")}
+    return request | {"prompt" if isinstance(messages, str) and "text" in kind else "messages": messages}

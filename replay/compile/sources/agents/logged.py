@@ -6,6 +6,8 @@ import msgspec
 
 from replay.compile.sources.bodies import Body
 
+COUNTED_ONCE = "Records of a call that was already counted: {}."
+
 
 class Wait(msgspec.Struct, frozen=True):
     """When a call is due, in a file that states its graph and has no clock."""

@@ -5,11 +5,12 @@ from typing import Any
 
 from replay.compile.conversation import Skip
 from replay.compile.sources.agents.fields import (
-    REQUEST_OPTIONS,
     first,
     instant_ns,
     name,
     objects,
+    options,
+    records_in,
     reply_text,
     span_ns,
     tokens,
@@ -53,19 +54,15 @@ _WRAPPERS = ("message", "message_content", "tool_call", "tool")  # steps of Open
 
 
 def recognises(record: Record) -> bool:
-    try:
-        return any(first(span, _START) is not None for span in _spans(record))
-    except BadRow:
-        return False
+    return any(first(span, _START) is not None for span in _spans(record))
 
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     def spans() -> Iterator[Span]:
-        for file in files:
-            for place, record in file.records:
-                for span in _spans(record):
-                    with reading.at(f"{place}, span {first(span, _ID)}"):
-                        yield _span(span, reading)
+        for place, record in records_in(files):
+            for span in _spans(record):
+                with reading.at(f"{place}, span {first(span, _ID)}"):
+                    yield _span(span, reading)
 
     return calls_in(spans(), reading)
 
@@ -121,8 +118,7 @@ def _call(record: Record, attributes: Record, reading: Reading) -> LoggedCall:
 
 
 def _request(attributes: Record) -> Record:
-    stated = first(attributes, "llm.invocation_parameters")
-    request = {key: first(attributes, f"gen_ai.request.{key}") or first(stated, key) for key in REQUEST_OPTIONS}
+    request = options(first(attributes, "llm.invocation_parameters")) | options(attributes, "gen_ai.request.")
     if isinstance(tools := _listed(attributes, _TOOLS), list):
         request["tools"] = [_tool(unpacked(first(tool, "json_schema") or tool)) for tool in tools]
     messages = _messages(attributes, _PROMPT)

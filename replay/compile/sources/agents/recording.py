@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from replay.compile.conversation import Skip
-from replay.compile.sources.agents.fields import instant_ns, name, tokens, whole_body
+from replay.compile.sources.agents.fields import instant_ns, name, records_in, tokens, whole_body
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
-from replay.compile.sources.values import BadRow, shown, text
+from replay.compile.sources.values import BadRow, text
 from replay.errors import InputError
 
 _VERSION_KEY, _VERSION = "replay_recording", 1
@@ -17,18 +17,18 @@ def recognises(record: Record) -> bool:
 
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
-    for file in files:
-        for place, line in file.records:
-            with reading.at(place):
-                yield _call(line, reading)
+    for place, line in records_in(files):
+        with reading.at(place):
+            yield _call(line, reading)
 
 
 def _call(line: Record, reading: Reading) -> LoggedCall:
-    if not isinstance(request := line.get("request"), dict) or _VERSION_KEY not in line:
+    request, version = line.get("request"), tokens(line, _VERSION_KEY)
+    if not (version and isinstance(request, dict)):
         raise BadRow("is not a recorded call")
-    if line[_VERSION_KEY] != _VERSION:
-        raise InputError(f"is of version {shown(line[_VERSION_KEY])}, and we read {_VERSION}. Upgrade replay.")
-    if line.get("status") != 200 or line.get("error") not in (None, "client_left"):
+    if version > _VERSION:
+        raise InputError(f"is of version {version}, and we read {_VERSION}. Upgrade replay.")
+    if tokens(line, "status") != 200 or line.get("error") not in (None, "client_left"):
         raise Skip("failed calls")
     if line.get("error"):
         reading.tally.remarks["Calls whose client left, which ask for as much as it had received: {}."] += 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
-from replay.compile.sources.agents.logged import LoggedCall
+from replay.compile.sources.agents.logged import COUNTED_ONCE, LoggedCall
 from replay.compile.sources.reading import Reading
 
 _MOST_ANCESTORS = 200  # which also ends a walk round a cycle
@@ -28,9 +28,7 @@ def calls_in(spans: Iterable[Span], reading: Reading) -> Iterator[LoggedCall]:
         if span.session and span.trace:
             sessions.setdefault(span.trace, span.session)
         if span.id:
-            remarks["Records of a call that was already counted: {}."] += (
-                bool(span.call) and (span.trace, span.id) in by_id
-            )
+            remarks[COUNTED_ONCE] += bool(span.call) and (span.trace, span.id) in by_id
             by_id[span.trace, span.id] = span
     above = {span: list(_ancestors(span, by_id)) for span in by_id.values() if span.call}
     kept = _innermost(above)

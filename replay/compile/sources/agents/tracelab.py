@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from replay.compile.conversation import Skip
-from replay.compile.sources.agents.fields import first, instant_ns, name, objects, span_ns, tokens
+from replay.compile.sources.agents.fields import first, instant_ns, name, objects, records_in, span_ns, tokens
 from replay.compile.sources.agents.logged import LoggedCall, Wait
 from replay.compile.sources.reading import File, Reading, Record
 from replay.compile.sources.values import BadRow, count
@@ -24,7 +24,7 @@ class _Window(NamedTuple):
 
 
 def recognises_table(record: Record) -> bool:
-    return record.keys() >= {"prefix_len", "input_len", "output_len", "round_idx"}
+    return _respelled(record).keys() >= {"prefix_len", "input_len", "output_len", "round_idx"}
 
 
 def recognises_rounds(record: Record) -> bool:
@@ -34,8 +34,9 @@ def recognises_rounds(record: Record) -> bool:
 def table_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     for number, file in enumerate(files):
         sessions: dict[str, dict[int, tuple[LoggedCall, int]]] = defaultdict(dict)  # with the wait after each
-        for place, row in file.records:
+        for place, record in file.records:
             with reading.at(place):
+                row = _respelled(record)
                 session, index = _session(row), count(row.get("round_idx"), "round_idx")
                 if index in sessions[session]:
                     raise BadRow(f"has round {index} of session {session} a second time")
@@ -62,17 +63,16 @@ def round_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]
     sessions: dict[str, list[LoggedCall]] = defaultdict(list)
     owners: dict[str, tuple[str | None, ...]] = {}
     spawns: list[_Window] = []
-    for file in files:
-        for place, row in file.records:
-            with reading.at(place):
-                session, call = _session(row), _round(row, reading)
-                for tool in objects(row.get("tools"), "tools"):
-                    times = [first(tool, "emitted_at"), first(tool, "result_at")]
-                    if tool.get("tool_name") in _SPAWNING_TOOLS and all(times):
-                        start_ns, end_ns = (instant_ns(time, "s", reading) for time in times)
-                        spawns.append(_Window(start_ns, end_ns, session))
-                sessions[session].append(call)
-                owners[session] = tuple(name(row, key) for key in ("provider", "user", "project"))
+    for place, row in records_in(files):
+        with reading.at(place):
+            session, call = _session(row), _round(row, reading)
+            for tool in objects(row.get("tools"), "tools"):
+                times = [first(tool, "emitted_at"), first(tool, "result_at")]
+                if tool.get("tool_name") in _SPAWNING_TOOLS and all(times):
+                    start_ns, end_ns = (instant_ns(time, "s", reading) for time in times)
+                    spawns.append(_Window(start_ns, end_ns, session))
+            sessions[session].append(call)
+            owners[session] = tuple(name(row, key) for key in ("provider", "user", "project"))
     # A sub-agent is a session of its own. It belongs to the shortest spawning tool call of its owner that holds it.
     lives: dict[tuple[str | None, ...], list[_Window]] = defaultdict(list)
     for session, calls in sorted(sessions.items(), key=lambda item: item[1][0].start_ns):
@@ -92,9 +92,16 @@ def round_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]
             yield call
 
 
+def _respelled(record: Record) -> Record:
+    """With a spreadsheet's `Prefix Len` as `prefix_len`."""
+    return {"_".join(key.lower().split()): value for key, value in record.items()}
+
+
 def _session(row: Record) -> str:
     if (session := name(row, "session_id id")) is None:
         raise BadRow("has no session_id")
+    if session.lower() in ("total", "totals", "sum"):
+        raise BadRow("is a row of totals")
     return session
 
 

@@ -1,13 +1,12 @@
 """WEKA's traces (kv-cache-tester, AgentX): an object a conversation, with block ids and nested sub-agents."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from replay.compile.calls import Histories
-from replay.compile.conversation import Conversation
+from replay.compile.conversation import Conversation, Skip
 from replay.compile.sources.agents.conversations import conversations
-from replay.compile.sources.agents.fields import block_ids, first, name, objects, span_ns, tokens
+from replay.compile.sources.agents.fields import block_ids, first, name, objects, records_in, span_ns, tokens
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
 from replay.compile.sources.values import MOST_DEPTH, TOO_DEEP, BadRow, shown
@@ -21,7 +20,7 @@ def recognises(record: Record) -> bool:
 
 def read(files: Iterator[File], reading: Reading) -> Iterator[Conversation]:
     histories = Histories()
-    for place, record in itertools.chain.from_iterable(file.records for file in files):
+    for place, record in records_in(files):
         calls: list[LoggedCall] = []
         with reading.at(place):
             if (scope := name(record, "hash_id_scope")) not in ("local", "global", None):
@@ -31,6 +30,8 @@ def read(files: Iterator[File], reading: Reading) -> Iterator[Conversation]:
             ] += not scope
             block_tokens = reading.traffic.block_tokens or tokens(record, "block_size") or 64
             calls = _Session(block_tokens, reading).calls(record, ("main",), 0)
+            if not calls:
+                raise Skip("without requests")
         if calls:
             yield from conversations(calls, reading, histories, timed=False, global_ids=scope == "global")
 
