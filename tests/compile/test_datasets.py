@@ -54,6 +54,11 @@ READ = {  # a row, and the words of its prompt and its reply
     "MMLU-Pro": ({"question": Q, "options": CHOICES, "answer": "A", "cot_content": LONG, "src": "ori_mmlu"}, 12, 1),
     "RAG with its prompt": ({"prompt": f"{PASSAGE} {Q}", "context": PASSAGE, "question": Q, "answer": A}, 22, 3),
     "Dolly": ({"instruction": Q, "context": PASSAGE, "response": A, "category": "closed_qa"}, 22, 3),
+    "Capybara": ({"source": "Dove", "conversation": [{"input": Q, "output": A}]}, 4, 3),
+    "A chat and its rendering": ({"messages": CHAT, "text": f"<|im_start|>user {Q} <|im_start|>assistant {A}"}, 4, 3),
+    "SimpleQA": ({"metadata": LONG * 3, "problem": Q, "answer": A}, 4, 3),
+    "A gateway's log": ({"prompt": Q, "response": A, "user_agent": LONG, "queue_delay_ms": 4}, 4, 3),
+    "A passage and its list": ({"context": PASSAGE, "qas": [{"question": Q, "answer": A}]}, 22, 3),
     "Alpaca with its template": ({"instruction": Q, "input": "", "output": A, "text": f"{LONG} ### {Q} ### {A}"}, 4, 3),
     "AlpacaEval": (
         {"instruction": Q, "output": A, "generator": "text_davinci_003", "dataset": "helpful base of the old set"},
@@ -126,6 +131,8 @@ REFUSED = {  # a row, and the words of its prompt once the flags that the refusa
     "A text and its question": ({"text": PASSAGE, "question": Q, "answer": A}, 22),
     "A long input and a short instruction": ({"input": PASSAGE, "instructions": Q, "output": A}, 22),
     "A source to translate": ({"prompt": Q, "source": PASSAGE * 4, "response": A}, 73),
+    "A gold passage": ({"question": Q, "gold_passage": PASSAGE, "answer": A}, 22),
+    "Text to SQL": ({"sql_prompt": Q, "sql_context": PASSAGE, "sql": "SELECT 1"}, 22),
     "Code to review": ({"question": Q, "code": PASSAGE, "answer": A}, 22),
     "Chinese": ({"question": "谁?", "材料": "中午面包师来到门前按了两次门铃" * 5, "answer": A}, 2),
     "A chat and its document": ({"messages": CHAT, "document": PASSAGE * 2}, 39),
@@ -183,6 +190,13 @@ def test_a_prompt_that_is_empty_beside_text_is_refused(make, save):
     assert "most prompts" in refusal(make, save([{"input": each, "output": A} for each in (Q, "", "")]))
 
 
+def test_text_beside_a_messages_content_is_weighed_too(make, save):
+    source = save([{"messages": [CHAT[0] | {"attachment": PASSAGE}, CHAT[1]]}])
+    assert "'messages.attachment' holds more text" in refusal(make, source)
+    blank = [{"role": "user", "content": [{"type": "text", "text": " "}]}, CHAT[1]]
+    assert "1 without a prompt" in refusal(make, save([{"messages": blank}]))
+
+
 LENGTHS = {"input_tokens": 30, "output_tokens": 2}
 
 
@@ -200,7 +214,7 @@ LENGTHS = {"input_tokens": 30, "output_tokens": 2}
 )
 def test_a_column_that_shapes_the_load_is_used_or_turned_off_by_name(make, save, rows, role, name):
     message = refusal(make, save(rows))
-    assert repr(name) in message and f"--column {role}=`" in message
+    assert repr(name) in message and message.endswith(f"--column {role}=")
     assert len(make(save(rows), columns={role: ""}).rows) == 2
 
 

@@ -73,8 +73,11 @@ def read_body(body: Record, reading: Reading, api: str | None = None) -> Body:
 
 def system_prompt(value: Any, reading: Reading) -> list[Part]:
     """A text or a list of blocks, less the line with which Claude Code bills each request and which servers drop."""
+    value = value.get("parts", [value]) if isinstance(value, dict) else value
     if isinstance(value, list):
-        [whole] = read_messages([{"role": "system", "content": [each for each in value if not _bills(each)]}], reading)
+        *_, whole = read_messages(
+            [{"role": "system", "content": [each for each in value if not _bills(each)]}], reading
+        )
         value = whole.content
     return [part] if says_something(part := Part("system", text(value, "system prompt"))) else []
 

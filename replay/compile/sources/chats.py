@@ -72,7 +72,7 @@ def _history(value: Any) -> list[Any]:
         return history
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(
-            f"has {shown(history)} as its history, which is not a list of pairs (`{column('history', '')}` ignores it)"
+            f"has {shown(history)} as its history, not a list of pairs (to ignore it, pass {column('history', '')})"
         )
     return [{"user": asked, "assistant": reply} for asked, reply in history]
 

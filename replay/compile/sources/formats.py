@@ -98,7 +98,7 @@ _INPUT = (
 _ANY = {"time": "", "model": "", "tag": "tag", "session": "session_id conversation_id", "delay": _with_units("delay")}
 _REQUEST = _ANY | {"time": _TIME, "output_tokens": _OUTPUT}
 _TEXT = _ANY | {
-    "system": "system system_prompt",
+    "system": "system system_prompt system_instruction",
     "reply": "reply response completion answer output assistant solution",
     "output_tokens": _OUTPUT,
     "cap": "max_completion_tokens max_tokens max_new_tokens max_output_tokens",
@@ -123,8 +123,10 @@ _TIMED = {"time", "input_tokens", "output_tokens"}
 _BAILIAN = _LOG | {"chat": "chat_id", "parent": "parent_chat_id"}
 _SPLITWISE = _LOG | {"time": "arrival_timestamp", "input_tokens": "prompt_size", "output_tokens": "token_size"}
 _BATCH = _ANY | {"body": "body params", "id": "custom_id method", "route": "url", "tag": "body.model params.model"}
-_BARE = _REQUEST | {f"body.{name}": name for name in BODY_FIELDS} | {"reply": _TEXT["reply"]}
-_CHATS = "conversations conversation items chat dialog dialogue trajectory"
+_BARE = (
+    _REQUEST | {f"body.{name}": name for name in BODY_FIELDS} | {"reply": f"{_TEXT['reply']} {_ASKING['reference']}"}
+)
+_CHATS = "conversations conversation items chat dialog dialogue trajectory contents"
 _ALPACA = _TEXT | {"prompt": "instruction", "context": "input context", "history": "history"} | _ASKING
 _PROMPTS = _TEXT | {"prompt": "prompt question query text text_input input inputs problem human", "time": _TIME}
 

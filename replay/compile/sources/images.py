@@ -49,7 +49,7 @@ def _contents(name: str, folder: Path) -> bytes:
             raise BadRow(f"names the image {shown(name)}, which is over the limit of {_MOST_BYTES >> 20} MiB")
         return path.read_bytes()
     except (StopIteration, OSError, ValueError):
-        cure = f"{column('images', '')} leaves out a column of images"
+        cure = f"to leave out a column of images, pass {column('images', '')}"
         raise BadRow(f"names the image {shown(name)}, which cannot be read in {folder.resolve()} ({cure})") from None
 
 

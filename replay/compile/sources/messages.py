@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from replay.compile.conversation import Part
-from replay.compile.sources.images import image_url
+from replay.compile.sources.blocks import CALLS, CONTENT, Said, as_blocks, first_of, from_blocks, image_in, is_data
 from replay.compile.sources.reading import Reading, Record
 from replay.compile.sources.values import BadRow, as_json, nested, shown, text
 
@@ -19,23 +19,19 @@ _ROLES = {
     **{role: role for role in (*INSTRUCTING, "function")},
 }
 _SPEAKER = ("role", "from")
-_PAIRED = _ROLES.keys() - {"model"}  # the keys of an exchange such as {"human": ..., "assistant": ...}
-_CONTENT = ("content", "value", "text", "parts")
+_PAIRED = {  # the keys of an exchange such as {"human": ..., "assistant": ...}
+    **{key: role for key, role in _ROLES.items() if key != "model"},
+    **dict.fromkeys(("input", "question", "prompt"), "user"),
+    **dict.fromkeys(("output", "answer", "response"), "assistant"),
+}
 # Datasets hang their own notes on messages (WildChat: country, hashed_ip), so only the API's fields are sent.
 _FIELDS = {"name", "tool_calls", "tool_call_id", "function_call", "refusal", "reasoning_content", "reasoning"}
-
-# The kinds of block in a message's content.
-_TEXT = {"text", "input_text", "output_text", "summary_text", "reasoning_text"}
-_IMAGE = {"image_url", "input_image", "image"}
-_CALL = {"tool_use", "tool_call", "function_call", "custom_tool_call", "functionCall"}
-_RESULT = {"tool_result", "tool_call_response", "function_call_output", "custom_tool_call_output", "functionResponse"}
-_REASONING = {"thinking", "reasoning"}
-_CHATS_OWN = {"input_audio", "audio_url", "video_url", "image_embeds", "file", "refusal"}
+_SENT = {*_SPEAKER, *CONTENT, *_FIELDS}
 
 
 def is_message(value: Any) -> bool:
     keys = {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
-    return _speaker(keys) in _ROLES and bool(keys.keys() & {*_CONTENT, "tool_calls", "tool_results"})
+    return _speaker(keys) in _ROLES and bool(keys.keys() & {*CONTENT, "tool_calls", "tool_results"})
 
 
 def is_lone_message(value: Any) -> bool:
@@ -45,6 +41,13 @@ def is_lone_message(value: Any) -> bool:
 
 def has_speaker(message: Record) -> bool:
     return any(key.lower() in _SPEAKER or key.lower() in _PAIRED for key in message)
+
+
+def unsent_beside(messages: Any) -> Iterator[tuple[str, Any]]:
+    """The fields that a dataset has on its users' messages, and that are no part of the API."""
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict) and _ROLES.get(_speaker(message)) == "user":
+            yield from ((key, value) for key, value in message.items() if key.lower() not in _SENT)
 
 
 def says_something(part: Part) -> bool:
@@ -60,19 +63,19 @@ def read_messages(value: Any, reading: Reading, verbatim: bool = False, images: 
     unanswered: list[str] = []  # the ids of the latest calls, for results that name none
     for speaker, content, fields in _with_images(list(_spoken(messages)), list(images)):
         if (role := _ROLES.get(speaker)) is None:
-            raise BadRow(f"has a message whose role, {shown(speaker)}, is not one of {', '.join(_ROLES)}")
+            raise BadRow(f"has a message whose role, {shown(speaker)}, is not user, assistant, system or tool")
         if not verbatim:
             reading.unsent_fields |= fields.keys() - _FIELDS
             fields = {key: item for key, item in fields.items() if key in _FIELDS}
         if speaker in _CALLERS:
             calls = nested(content, "function call")
             content = [_call_block(call) for call in (calls if isinstance(calls, list) else [calls])]
-        if role == "tool" and _is_data(content):
+        if role == "tool" and is_data(content):
             content = as_json(content)
         if not isinstance(content, list | dict):
             said = [(role, content, fields)]
         else:
-            said = _from_blocks(role, content if isinstance(content, list) else [content], fields, reading)
+            said = from_blocks(role, content if isinstance(content, list) else [content], fields, reading)
         for role, content, fields in said:
             if role == "tool" and unanswered:
                 fields.setdefault("tool_call_id", unanswered.pop(0))
@@ -86,27 +89,24 @@ def read_messages(value: Any, reading: Reading, verbatim: bool = False, images: 
     return parts
 
 
-_Said = tuple[str, Any, Record]  # a speaker, the content, and the other fields
-
-
 def _speaker(message: Record) -> str:
     return str(message.get("role") or message.get("from")).strip().lower()
 
 
-def _spoken(messages: list[Any]) -> Iterator[_Said]:
+def _spoken(messages: list[Any]) -> Iterator[Said]:
     for message in _joined_items(messages):
         if isinstance(message, str):  # MT-Bench lists its questions alone
             yield "user", message, {}
         elif not isinstance(message, dict):
             raise BadRow(f"has {shown(message)} as a message")
         elif not any(map(message.get, _SPEAKER)) and (pair := [key for key in message if key in _PAIRED]):
-            pair.sort(key=lambda key: (_ROLES[key] not in INSTRUCTING, _ROLES[key] != "user"))
-            yield from ((key, message[key], {}) for key in pair)
+            pair.sort(key=lambda key: (_PAIRED[key] not in INSTRUCTING, _PAIRED[key] != "user"))
+            yield from ((_PAIRED[key], message[key], {}) for key in pair)
         elif isinstance(results := nested(message.get("tool_results"), "tool results"), list) and results:
             yield from _spoken([{"role": "tool"} | each if isinstance(each, dict) else each for each in results])
         else:
-            content = next((message[key] for key in _CONTENT if message.get(key) is not None), None)
-            others = {key: item for key, item in message.items() if key not in (*_SPEAKER, *_CONTENT)}
+            content = next((message[key] for key in CONTENT if message.get(key) is not None), None)
+            others = {key: item for key, item in message.items() if key not in (*_SPEAKER, *CONTENT)}
             yield _speaker(message), content, {key: item for key, item in others.items() if item not in (None, [])}
 
 
@@ -117,122 +117,39 @@ def _joined_items(messages: list[Any]) -> list[Any]:
     for item in messages:
         message = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else item
         kind = message.get("type") if isinstance(message, dict) else None
-        if (
-            not isinstance(kind, str)
-            or kind in _ROLES.keys() - _CALL
-            or (kind != "message" and _speaker(message) in _ROLES)
-        ):
+        is_item = isinstance(kind, str) and (kind in CALLS or kind not in _ROLES)  # LangChain's type is the role
+        if not is_item or (kind != "message" and _speaker(message) in _ROLES):
             joined.append({"role": kind} | message if isinstance(kind, str) and "from" not in message else message)
             reply = None
-        elif kind.endswith("_output") or (kind == "message" and _speaker(message) != "assistant"):
+        elif str(kind).endswith("_output") or (kind == "message" and _speaker(message) != "assistant"):
             joined.append({"role": message.get("role", "user"), "content": message.get("content", [message])})
             reply = None
         else:
             if reply is None:
                 continues = joined and is_message(joined[-1]) and _speaker(joined[-1]) == "assistant"
-                reply = _blocks(joined.pop().get("content")) if continues and kind != "message" else []
+                reply = as_blocks(joined.pop().get("content")) if continues and kind != "message" else []
                 joined.append({"role": "assistant", "content": reply})
-            reply += _blocks(message.get("content")) if kind == "message" else [message]
+            reply += as_blocks(message.get("content")) if kind == "message" else [message]
     return joined
 
 
-def _blocks(content: Any) -> list[Any]:
-    return list(content) if isinstance(content, list) else [content] if content else []
-
-
-def _with_images(said: list[_Said], images: list[Any]) -> Iterator[_Said]:
+def _with_images(said: list[Said], images: list[Any]) -> Iterator[Said]:
     """A row's images go where its messages mark them, and failing that at the start of the first user turn."""
 
     def is_mark(block: Any) -> bool:
-        return isinstance(block, dict) and block.get("type") == "image" and not _image_in(block)
+        return isinstance(block, dict) and block.get("type") == "image" and not image_in(block)
 
     def marks(content: Any) -> int:
-        return content.count("<image>") if isinstance(content, str) else sum(map(is_mark, _blocks(content)))
+        return content.count("<image>") if isinstance(content, str) else sum(map(is_mark, as_blocks(content)))
 
     unmarked = len(images) and max(0, len(images) - sum(marks(content) for _, content, _ in said))
     for speaker, content, fields in said:
         if images and _ROLES.get(speaker) == "user" and (count := unmarked + marks(content)):
-            blocks = [content.replace("<image>", "").strip()] if isinstance(content, str) else _blocks(content)
+            blocks = [content.replace("<image>", "").strip()] if isinstance(content, str) else as_blocks(content)
             content = [{"type": "image", "image": each} for each in images[:count]]
             content += [block for block in blocks if block and not is_mark(block)]
             images, unmarked = images[count:], 0
         yield speaker, content, fields
-
-
-def _from_blocks(role: str, blocks: list[Any], fields: Record, reading: Reading) -> list[_Said]:
-    """A chat has a message for each tool result, and calls and reasoning beside the content."""
-    said: list[_Said] = []
-    content: list[Record] = []
-    blocks = [_unmarked(block) for block in blocks]
-    for block in blocks:
-        kind = str(block.get("type") or next((key for key in block if key in _CALL | _RESULT | _IMAGE), "text"))
-        inner = block[kind] if kind in _CALL | _RESULT and isinstance(block.get(kind), dict) else block
-        if kind in _CHATS_OWN or (block.get("type") == "text" and "text" in block):
-            content.append(block)
-        elif kind in _TEXT and (spoken := _first(block, *_CONTENT)) is not None:
-            content.append({"type": "text", "text": spoken})
-        elif kind in _IMAGE and (image := _image_in(block)):
-            given = block["image_url"] if isinstance(block.get("image_url"), dict) else {}
-            detail = {"detail": block["detail"]} if "detail" in block else {}
-            spelled = {"type": "image_url", "image_url": given | detail | {"url": image_url(image, reading.folder)}}
-            content.append(block | spelled if given and kind == "image_url" else spelled)
-        elif kind in _CALL:
-            fields.setdefault("calls", []).append(inner)
-        elif kind in _RESULT:
-            said += _result(inner, reading)
-        elif kind in _REASONING:
-            thoughts = _blocks(
-                _first(block, "thinking", "text", "value") or block.get("content") or block.get("summary")
-            )
-            if thought := "\n".join(text(_unmarked(each).get("text"), "reasoning") for each in thoughts):
-                fields["reasoning_content"] = fields.get("reasoning_content", "") + thought
-        elif kind == "document" and isinstance(source := block.get("source"), dict) and source.get("type") == "text":
-            content.append({"type": "text", "text": source.get("data")})
-        else:
-            reading.unsent_parts.add(kind)
-    if content == blocks:  # it was in the chat's form
-        return [(role, content, fields)]
-    if content or fields or not said:
-        plain = len(content) == 1 and "text" in content[0]
-        said.append((role, content[0]["text"] if plain else content or None, fields))
-    return said
-
-
-def _unmarked(block: Any) -> Record:
-    """Where to cache is the run's choice, and a client moves the mark with each turn."""
-    if isinstance(block, dict):
-        return {key: value for key, value in block.items() if key != "cache_control"}
-    return {"text": text(block, "content")}
-
-
-def _first(block: Record, *keys: str) -> Any:
-    return next((block[key] for key in keys if block.get(key) is not None), None)
-
-
-def _image_in(block: Record) -> Any:
-    source = block.get("source")
-    if isinstance(source, dict):
-        return f"data:{source.get('media_type')};base64,{source['data']}" if "data" in source else source.get("url")
-    return _first(block, "image_url", "image", "url", "path", "value")
-
-
-def _is_data(output: Any) -> bool:
-    """Whether a tool's output is a value of its own, and not text or blocks."""
-    is_blocks = isinstance(output, list) and all(isinstance(each, dict) and "type" in each for each in output)
-    return isinstance(output, list | dict) and not is_blocks
-
-
-def _result(block: Record, reading: Reading) -> list[_Said]:
-    call = _first(block, "tool_use_id", "call_id", "tool_call_id", "id")
-    fields = {} if call is None else {"tool_call_id": call}
-    output = _first(block, "content", "output", "response", "result")
-    if _is_data(output):
-        output = as_json(output)
-    elif isinstance(output, list):
-        _, output, _ = _from_blocks("tool", output, {}, reading)[-1]
-        if isinstance(output, list) and all("text" in each for each in output):
-            output = "\n".join(text(each["text"], "tool result") for each in output)
-    return [("tool", "" if output is None else output, fields)]
 
 
 def _call_block(call: Any) -> Record:
@@ -244,10 +161,10 @@ def _call_block(call: Any) -> Record:
 def _call(call: Record, position: int, index: int) -> Record:
     if not call.get("name"):
         raise BadRow(f"has {shown(call)} as a function call, which has no name")
-    arguments = _first(call, "arguments", "input", "args") or {}
+    arguments = first_of(call, "arguments", "input", "args") or {}
     if call.get("type") == "custom_tool_call":  # its input is free text, and a function's must be JSON
         arguments = {"input": arguments}
     arguments = (as_json(arguments) or "{}") if isinstance(arguments, dict) else text(arguments, "arguments")
     # Nine letters and digits, the only ids that Mistral's templates take.
-    name = _first(call, "call_id", "id") or f"c{position:05}{index:03}"
+    name = first_of(call, "call_id", "id") or f"c{position:05}{index:03}"
     return {"id": name, "type": "function", "function": {"name": call["name"], "arguments": arguments}}

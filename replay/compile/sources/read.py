@@ -36,9 +36,10 @@ def read_source(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[Con
             yield from batched(
                 _first_turns(read_rows(alike, found, candidates.formats, reading), reading), traffic, tally
             )
-    for what, names in (("Fields", reading.unsent_fields), ("Kinds of content or tool", reading.unsent_parts)):
-        if names:
-            reading.say(f"{what} that the chat API does not have are not sent: {', '.join(sorted(names)[:12])}.")
+    fields, parts = (", ".join(sorted(names)[:12]) for names in (reading.unsent_fields, reading.unsent_parts))
+    if fields:
+        reading.say(f"Fields that the chat API does not have are not sent: {fields}.")
+    tally.warnings[f"Kinds of content or tool that a chat cannot hold are not sent: {parts}."] = bool(parts)
 
 
 def _logs_among(paths: list[Path], candidates: Candidates, reading: Reading) -> list[Path]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from replay.compile.recipe import Traffic
-from replay.compile.sources.balance import likely_columns
 from replay.compile.sources.files import AS_TEXT, Table
 from replay.compile.sources.formats import ALIASES, FORMATS, GENERIC, STREAMS, TEXT, Format, as_record, by_role
+from replay.compile.sources.guesses import likely_columns
 from replay.compile.sources.reading import Record, StreamFormat
-from replay.compile.sources.unfold import unfolded
+from replay.compile.sources.unfold import SHARED_BY_ITEMS, unfolded
 from replay.compile.sources.values import plain, shown
 from replay.errors import InputError, setting
 
@@ -91,7 +91,9 @@ class Candidates:
             return found, table._replace(rows=unfolded(table.rows, self.traffic))
         lists = [each for each in records[0].values() if isinstance(each, list) and each and isinstance(each[0], dict)]
         if len(top) == len(lists) == 1 and not table.unwrapped:  # rows wrapped as in {"data": [...]}
-            items = ((f"{table.name}, item {number}", item) for number, item in enumerate(lists[0], 1))
+            shared = {key: value for key, value in records[0].items() if key in SHARED_BY_ITEMS}
+            merged = (shared | item if isinstance(item, dict) else item for item in lists[0])
+            items = ((f"{table.name}, item {number}", item) for number, item in enumerate(merged, 1))
             return self.recognise(table._replace(rows=items, unwrapped=True), strictly)
         raise self._unknown(table.name, records)
 

@@ -31,6 +31,8 @@ def read_request(row: Row, reading: Reading) -> Conversation:
         ]
         turn.output_tokens = next((count(each, "output length") for each in lengths if not is_blank(each)), 0)
         turn.reply = None if turn.output_tokens else reply_in(row.get("reply")) or None
+    else:
+        reading.tally.remarks[f"Requests to {body.endpoint}, which generate nothing: {{}}."] += 1
     is_capped = not (turn.output_tokens or turn.reply)
     turn.output_tokens = turn.output_tokens or (is_capped and body.cap) or 0
     if body.model and "tag" in row and "model" not in row and not reading.traffic.model:

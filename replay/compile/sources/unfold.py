@@ -11,6 +11,7 @@ from replay.compile.sources.reading import Record
 _QUESTIONS = ("instructions", "questions")
 _ANSWERS = ("outputs", "answers")
 _PASSAGES = ("input", "context", "story", "passage", "document", "article")
+SHARED_BY_ITEMS = {*_PASSAGES, "system", "system_prompt"} - {"input"}  # beside a file's only list of rows
 _PROMPTS = {"prompt", "instruction", "question", "query", "messages", "conversations"}
 
 

@@ -171,7 +171,7 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
         if unit is None:
             raise InputError(
                 f"has the time {shown(value)}, which shows no unit. Pass {setting('time_unit')} s, ms, us or ns, "
-                f"or `{column('time', '')}` to ignore times."
+                f"or to ignore times, {column('time', '')}"
             )
         time = round(_decimal(value, "time", whole=False) * UNIT_NS[unit])
     elif isinstance(value, timedelta):
