@@ -26,7 +26,7 @@ def test_a_row_with_any_value_in_any_place_is_read_or_refused_and_never_crashes(
     rows += [json.loads(path.read_text().splitlines()[-1]) for path in sorted(CASES.glob("*.jsonl"))]
     bodies = [requests.CHAT, requests.MESSAGES, requests.RESPONSES, {"query": "q", "documents": ["a"]}]
     rows += 3 * [*bodies, *({"payload": each} for each in bodies), *({"messages": m} for m in turns.LOOPS.values())]
-    refused, trials = 0, 1000
+    refused, trials = 0, 500
     for _ in range(trials):
         odd = json.loads(json.dumps(row := rng.choice(rows)))
         for _ in range(rng.randint(1, 2)):

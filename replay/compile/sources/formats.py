@@ -43,8 +43,10 @@ class Format:
         for role in dict.fromkeys([*(role for role in self.columns if role in named), *guessed]):
             for name in [named[role]] if role in named else self.columns[role].split():
                 first, *inner = [name] if plain(name) in present else name.split(".")
-                key = name if name in present.values() else present.get(plain(first))
-                if name and key is not None and (role in named or (key, *inner) not in binding.values()):
+                if plain(first) not in present:
+                    continue
+                key = name if name in present.values() else present[plain(first)]
+                if name and (role in named or (key, *inner) not in binding.values()):
                     binding[role] = (key, *inner)
                     break
         return binding

@@ -1,5 +1,6 @@
 """Reads one cell as text, a count or a time, however it was saved, and refuses what could mean two things."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ def column(role: str, name: str = "NAME") -> str:
     return setting("columns", f"{role}={name}")
 
 
+@functools.lru_cache(2048)
 def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
