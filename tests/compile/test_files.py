@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -43,6 +44,7 @@ SAVED_LOGS = {
     "zones": LOG.replace(" 18:15:46.5", "T18:15:46.500Z").replace("18:15:50", "19:15:50+01:00"),
     "day first": LOG.replace("2023-11-16", "16.11.2023"),
     "month name": LOG.replace("2023-11-16 18", "Nov 16 2023 6").replace(".5,", ".5 PM,").replace(":50,", ":50 PM,"),
+    "bzip2 at its quickest": bz2.compress(LOG.encode(), 1),
     "gzip": gzip.compress(LOG.encode()),
 }
 SAVED_CHATS = {
@@ -118,6 +120,7 @@ BAD_ROWS = [
     (LOG + "2023-11-16 18:15:51,-4,1\n", "line 4 has '-4' as its input length"),
     (LOG + "2023-11-16 18:15:51,1.374,1\n", "line 4 .* thousands or decimals"),
     (TIMED + TIMED.replace("time_s", "other") + TIMED, "line 2 has no time"),
+    ("id,time_s,input_tokens,output_tokens\n0,1,2,3\n1,2,3,4\nTotal,3,5,7\n", "line 4 is a row of totals"),
     (LOG + "15:46.7,1,1\n", "line 4 .* lacks a date"),
     ('prompt,reply\n"two\nlines",a\nc,d\nwell, then,e\n', "line 5 has 3 cells for 2 columns"),
 ]

@@ -80,7 +80,7 @@ MESSAGES = [
 
 def as_csv(rows):
     writer = csv.DictWriter(table := io.StringIO(), rows[0])
-    writer.writeheader()
+    writer.writerow({name: name.replace("_", " ").title() for name in rows[0]})
     writer.writerows(rows)
     return table.getvalue()
 

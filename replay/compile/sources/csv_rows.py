@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow, Broken
+from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, BadRow, Broken, is_number
 
 HEADER_LINES = 50  # how far down a header may be
 _DELIMITERS = ",;\t|"
@@ -55,5 +55,7 @@ def csv_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Any]]:
             continue
         if any(cells[len(names) :]):
             yield line, BadRow(f"has {len(cells)} cells for {len(names)} columns (quote any with {header.delimiter!r})")
+        elif len(cells) > 1 and cells[0].strip().lower() == "total" and is_number(cells[-1]):
+            yield line, BadRow("is a row of totals")
         elif "".join(cells).strip() and cells != names:  # files that were joined repeat their header
             yield line, dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False))

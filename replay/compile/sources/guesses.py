@@ -48,30 +48,30 @@ _SHAPING = {  # by the role that would take them
 
 
 @functools.lru_cache(1024)
-def _snake(key: str) -> str:
+def snake(key: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]|ID)", " ", key[:200]))).lower()
 
 
 def shaping_role(key: str) -> str | None:
     """For a column whose neglect changes the load, however little it holds."""
-    return next((role for role, name in _SHAPING.items() if name.fullmatch(_snake(key))), None)
+    return next((role for role, name in _SHAPING.items() if name.fullmatch(snake(key))), None)
 
 
 def names_question(key: str) -> bool:
-    return bool(_QUESTION.fullmatch(_snake(key)))
+    return bool(_QUESTION.fullmatch(snake(key)))
 
 
 def names_label(key: str) -> bool:
-    return bool(_LABEL.search(_snake(key)))
+    return bool(_LABEL.search(snake(key)))
 
 
 def names_notes(key: str) -> bool:
-    return bool(_NOTES.search(_snake(key)))
+    return bool(_NOTES.search(snake(key)))
 
 
 def names_reply(key: str, has_other: bool = False) -> bool:
     """Code may be the answer or what the question is about."""
-    name = _snake(key)
+    name = snake(key)
     is_reply = _REPLY.search(name) or (not has_other and _REPLY_IF_NO_OTHER.search(name))
     return bool(is_reply) and not _MATERIAL.search(name)
 
@@ -98,6 +98,6 @@ def likely_columns(records: Sequence[Record]) -> str:
     if not texts:
         log = " ".join(map(column, ("time", "input_tokens", "output_tokens")))
         return f"{column('prompt')} for text, or {log} for a log"
-    prompt = next((key for key in texts if _LIKE_A_QUESTION.search(_snake(key))), texts[0])
+    prompt = next((key for key in texts if _LIKE_A_QUESTION.search(snake(key))), texts[0])
     roles = {"prompt": prompt, "passage": None if prompt == texts[0] else texts[0]} | roles
     return " ".join(column(role, key) for role, key in roles.items() if key)

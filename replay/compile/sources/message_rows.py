@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from replay.compile.conversation import Conversation, Part
 from replay.compile.sources.chats import REQUEST_FIELDS, exchanges, request_fields, with_system_prompt
+from replay.compile.sources.guesses import shaping_role, snake
 from replay.compile.sources.messages import CONVERSATION_IDS, INSTRUCTING, is_message, read_messages
 from replay.compile.sources.reading import File, Reading, Record, Row, StreamFormat
-from replay.compile.sources.values import as_json, count, is_blank, label, nested, pause_ns, unit_in
-
-_PAUSES = ("delay_seconds", "delay_s", "delay_ms", "delay")
+from replay.compile.sources.values import as_json, count, is_blank, label, nested, pause_ns
 
 
 def _is_message_row(record: Record) -> bool:
     """A user's rows alone may be a list of prompts."""
+    record = {snake(key): value for key, value in record.items()}
     is_header = {"role", "content"} <= record.keys() and not record["role"] and record.keys() & set(CONVERSATION_IDS)
     is_reply = is_message(record) and str(record.get("role")).lower() not in ("user", "human", "none", *INSTRUCTING)
     is_mlperf = record.keys() >= {"conversation_id", "turn", "role"}
@@ -26,7 +26,7 @@ def _read_message_rows(files: Iterator[File], reading: Reading) -> Iterator[Conv
         conversations: defaultdict[str | None, list[tuple[int, str, Record]]] = defaultdict(list)
         for place, record in file.records:
             with reading.at(place):
-                record = {key.lower(): value for key, value in record.items() if not is_blank(value)}
+                record = {snake(key): value for key, value in record.items() if not is_blank(value)}
                 name = label(next((record[key] for key in CONVERSATION_IDS if key in record), None))
                 conversations[name].append((count(record.get("turn", 0), "turn"), place, record))
         for rows in conversations.values():
@@ -39,8 +39,8 @@ def _read_message_rows(files: Iterator[File], reading: Reading) -> Iterator[Conv
                     settings = {
                         key: record.pop(key) for key in ("system", *REQUEST_FIELDS[:3]) if key in record
                     } | settings
-                    if pause := next((key for key in _PAUSES if key in record), None):
-                        pauses_ns[len(parts)] = pause_ns(record.pop(pause), unit_in(pause) or "ms")
+                    if pause := next((key for key in record if shaping_role(key) == "delay"), None):
+                        pauses_ns[len(parts)] = pause_ns(record.pop(pause), pause, reading.traffic.time_unit)
                     message = {key: value for key, value in record.items() if key not in ("turn", *CONVERSATION_IDS)}
                     if "tool_calls" in message:
                         message["tool_calls"] = nested(message["tool_calls"], "tool calls")

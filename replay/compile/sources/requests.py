@@ -5,6 +5,7 @@ from replay.compile.sources.bodies import api_of, read_body
 from replay.compile.sources.chats import reply_in, request
 from replay.compile.sources.reading import Reading, Record, Row
 from replay.compile.sources.values import BadRow, column, count, inside, is_blank, nested, shown, text
+from replay.errors import setting
 
 # What is sent of a bare body. Its other keys may be a dataset's notes.
 BODY_FIELDS = (
@@ -23,6 +24,10 @@ def read_request(row: Row, reading: Reading) -> Conversation:
         raise BadRow("continues a response that the server stored, so the file lacks its history")
     route = text(row.get("route"), "URL").partition("?")[0].rstrip("/").rpartition("/")[2]
     body = read_body(given, reading, _ROUTES.get(route) or reading.traffic.endpoint)
+    if body.endpoint is None and (api := api_of(given)) in ("messages", "responses"):
+        reading.say(
+            f"Requests to {api.title()} are stored as chats; run with {setting('endpoint', api)} to send them so."
+        )
     turn = Turn(len(body.parts), endpoint=body.endpoint, extra=body.extra)
     if body.endpoint not in WITHOUT_OUTPUT:
         lengths = [

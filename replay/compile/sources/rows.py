@@ -11,7 +11,18 @@ from replay.compile.sources.files import Table
 from replay.compile.sources.formats import GENERIC, TEXT, Binding, Format, as_record, by_role
 from replay.compile.sources.reading import Reading, Record, Row
 from replay.compile.sources.sessions import Sessions
-from replay.compile.sources.values import BadRow, column, is_blank, label, name_in, pause_ns, plain, time_ns, unit_in
+from replay.compile.sources.values import (
+    BadRow,
+    column,
+    is_blank,
+    label,
+    name_in,
+    pause_ns,
+    pause_unit,
+    plain,
+    time_ns,
+    unit_in,
+)
 
 
 class _Layout(NamedTuple):
@@ -20,7 +31,6 @@ class _Layout(NamedTuple):
     format: Format
     binding: Binding
     time_unit: str | None
-    delay_unit: str | None
 
 
 def read_rows(
@@ -72,10 +82,7 @@ def _layout(found: Format, keys: tuple[str, ...], traffic: Traffic) -> _Layout:
     if found.has_text and "timestamp" in keys and "output_length" in keys:  # Mooncake's keys, with text
         usual = usual or "ms"
     time_unit = traffic.time_unit or unit_in(binding.get("time", ("",))[-1]) or usual
-    delay = binding.get("delay", ("",))[-1]
-    return _Layout(
-        found, binding, time_unit, unit_in(delay) or traffic.time_unit or ("ms" if delay == "delay" else None)
-    )
+    return _Layout(found, binding, time_unit)
 
 
 def _read(row: Row, layout: _Layout, timed: bool, reading: Reading) -> Conversation:
@@ -84,7 +91,7 @@ def _read(row: Row, layout: _Layout, timed: bool, reading: Reading) -> Conversat
     if timed and not (may_follow and is_blank(row.get("time"))):
         conversation.time_ns = time_ns(row.get("time"), layout.time_unit, reading.traffic.date_order)
     if not is_blank(row.get("delay")):
-        conversation.turns[0].think_ns = pause_ns(row["delay"], layout.delay_unit)
+        conversation.turns[0].think_ns = pause_ns(row["delay"], layout.binding["delay"][-1], reading.traffic.time_unit)
     for turn in conversation.turns:
         turn.model, turn.tag = name_in(row.get("model")), name_in(row.get("tag"))
     return conversation
@@ -97,7 +104,8 @@ def _say_how(layout: _Layout, keys: tuple[str, ...], reading: Reading) -> None:
     guessed += ("prompt", "reply", "reference", "input_tokens", "output_tokens") if found in GENERIC else ()
     facts = [f"{role} from {'.'.join(binding[role])!r}" for role in guessed if role in binding]
     facts += [f"time in {layout.time_unit}"] if layout.time_unit and "time" in binding else []
-    facts += [f"delays in {layout.delay_unit}"] if layout.delay_unit and "delay" in binding else []
+    if "delay" in binding and (unit := pause_unit(binding["delay"][-1], reading.traffic.time_unit)):
+        facts.append(f"delays in {unit}")
     facts += [f"blocks of {reading.block_tokens} tokens"] if reading.block_tokens and "blocks" in binding else []
     facts = ["one prompt a line"] if found is TEXT else facts
     reading.say(f"Read as {found.name}{(', ' if found is TEXT else ': ') * bool(facts)}{', '.join(facts)}.")

@@ -191,8 +191,13 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
     return time
 
 
-def pause_ns(value: Any, unit: str | None) -> int:
-    number = _decimal(value, "delay", whole=False)
+def pause_unit(key: str, given: str | None) -> str | None:
+    """A bare `delay` is AIPerf's, in milliseconds."""
+    return unit_in(key) or given or ("ms" if plain(key) == "delay" else None)
+
+
+def pause_ns(value: Any, key: str, given_unit: str | None) -> int:
+    number, unit = _decimal(value, "delay", whole=False), pause_unit(key, given_unit)
     if number and unit is None:
         raise InputError(f"has the delay {shown(value)}, which shows no unit. Pass {setting('time_unit')} s or ms.")
     if not 0 <= (pause := round(number * UNIT_NS[unit or "s"])) < 2**55:
