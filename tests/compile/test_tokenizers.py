@@ -39,6 +39,7 @@ def small_gpt2():
     return sorted(model["vocab"], key=model["vocab"].get)[:1256], model["merges"][:1000]
 
 
+@pytest.mark.slow
 def test_a_gguf_model_counts_as_its_tokenizer_json_does(tmp_path, small_gpt2):
     tokens, merges = small_gpt2
     path = write_gguf(
