@@ -10,7 +10,7 @@ from pathlib import Path
 CASES = (  # requests, tokens a reply, turns a conversation, the load, and the command
     (100_000, 8, 1, {}, "report R"),
     (1_000_000, 8, 1, {}, "report R"),
-    (1_000_000, 8, 1, {"concurrency": 100}, "report R"),
+    (1_000_000, 8, 1, {"concurrency": 64}, "report R"),
     (1_000_000, 8, 10, {"concurrency": 8}, "report R"),
     (50_000, 1000, 1, {}, "report R"),
     (1_000_000, 8, 1, {}, "report R --html page.html"),

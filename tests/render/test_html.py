@@ -18,6 +18,7 @@ from replay.cli.diff import write_diff_html
 from replay.cli.report import show_report
 from replay.render import sweep_page as sweep_view
 from tests.analyze.results import failed, row, unsent, varied, write
+from tests.analyze.test_sessions import agent
 
 HOSTILE = "</script><img src=x onerror=document.title='run'><a href='#'>$body</a>"
 GAUGES = {"time_ns": [0, 10**9, 2 * 10**9], "running": [1, None, 3], "waiting": [0, 4, 0], "kv_cache": [None] * 3}
@@ -102,3 +103,12 @@ def test_a_result_with_next_to_nothing_still_gets_its_pages(tmp_path, rows):
         Sweep("chat.parquet", Axis.CONCURRENCY, [Step(1, report)], None, 0.99, None, "None.", [])
     )
     assert "Levels" in main_of(text)
+
+
+def test_the_slowest_conversation_is_drawn_with_its_critical_path(tmp_path):
+    rows = [each | {"agent": HOSTILE} if each.get("agent") == "slow" else each for each in agent()]
+    show_report(write(tmp_path / "result.parquet", [*rows, row(4)]), False, html=tmp_path / "page.html")
+    (waterfall,) = (plot for plot in plots_of(tmp_path / "page.html") if "ticktext" in plot["layout"].get("yaxis", {}))
+    streaming = next(bars for bars in waterfall["data"] if bars["name"] == "streaming")
+    assert (streaming["base"], streaming["marker"]["opacity"]) == ([0.1, 0.65, 0.337, 1.927], [1, 0.35, 1, 1])
+    assert waterfall["layout"]["yaxis"]["ticktext"][2].startswith("&lt;/script&gt;")

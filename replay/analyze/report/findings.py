@@ -1,5 +1,6 @@
 """What the checks found in a run, or in any of several."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -79,14 +80,17 @@ class Findings:
 
 
 def pooled(runs: Sequence["Report"]) -> Findings:
-    """A warning is given once, with the names of the runs that have it."""
+    """A warning is given once, with the names of the runs that have it. So is a note whose figures vary."""
     found = [run.findings for run in runs]
     errors: Counter[tuple[str, int | None, str]] = Counter()
     warned: dict[StrEnum, list[tuple[str, str]]] = {}
+    noted: dict[str, list[tuple[str, str]]] = {}
     for run in runs:
         errors.update({(each.status, each.http_status, each.message): each.count for each in run.findings.errors})
         for warning in run.findings.warnings:
             warned.setdefault(warning.code, []).append((Path(run.path).name, warning.message))
+        for note in run.findings.notes:
+            noted.setdefault(re.sub(r"[\d,.]+", "", note), []).append((Path(run.path).name, note))
 
     def message(cases: list[tuple[str, str]]) -> str:
         (name, text), others = cases[0], ", ".join(name for name, _ in cases[1:])
@@ -99,5 +103,5 @@ def pooled(runs: Sequence["Report"]) -> Findings:
         shortfalls=frozenset().union(*(each.shortfalls for each in found)),
         metadata=next((each.metadata for each in found if each.metadata.stopped), found[0].metadata),
         warnings=[Caveat(code, message(cases)) for code, cases in warned.items()],
-        notes=list(dict.fromkeys(note for each in found for note in each.notes)),
+        notes=[cases[0][1] if len({text for _, text in cases}) == 1 else message(cases) for cases in noted.values()],
     )
