@@ -84,7 +84,7 @@ def test_a_whole_reply_with_no_count_is_not_called_short(tmp_path):
 
 def test_prompt_totals_that_differ_are_both_shown(tmp_path):
     summary = summarize(write(tmp_path / "r", [row(i, input_tokens=128, server_input_tokens=205) for i in range(10)]))
-    assert any("2,050" in note and "1,280" in note for note in summary["notes"])
+    assert (summary["total_input_tokens"], summary["trace_input_tokens"]) == (2050, 1280)
 
 
 @pytest.mark.parametrize(("part", "warnings"), [("image_url", []), ("text", ["prompt_mismatch"])])

@@ -48,9 +48,7 @@ def test_every_capture_is_read_as_a_plain_reading_of_it_says(serve, trace_of, ru
         texts = [text for choice in choices if (text := choice.get("text") or choice.get("delta", {}).get("content"))]
         counts = events[-1]["usage"]
         assert (row["status"], row["output_text"]) == ("ok", "".join(texts)), case
-        one_event_a_token = (
-            texts and engine == "vllm" and case != "stream_interval"
-        )
+        one_event_a_token = texts and engine == "vllm" and case != "stream_interval"
         most = counts["completion_tokens"] if one_event_a_token else len(texts)
         assert max(len(texts), most - 3) <= len(row["chunk_ns"]) <= most, case  # none before the first text
         assert (row["server_input_tokens"], row["server_output_tokens"], row["cached_tokens"]) == (

@@ -61,16 +61,6 @@ class Prompts:
             own = terms[:, template == code]
             self._moments[models[code // len(endpoints)], endpoints[code % len(endpoints)]] += own @ own.T
 
-    def notes(self) -> list[str]:
-        """No bound can tell a template from another tokenizer on short prompts of one length, so the reader judges."""
-        ours, theirs = self._counts["ours"], self._counts["theirs"]
-        if ours == theirs or any(self.warnings()):
-            return []
-        return [
-            f"The server counted {theirs:,} prompt tokens where the trace has {ours:,}, and the figures use its count. "
-            "A chat template and images add tokens, and another tokenizer counts otherwise."
-        ]
-
     def warnings(self) -> Iterator[Caveat]:
         counts = self._counts
         more = 0 if counts["more"] and self._has_media else counts["more"]

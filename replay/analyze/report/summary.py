@@ -118,7 +118,6 @@ def run_report(
             *cache.notes(),
             *lateness.notes(),
             *replies.notes(),
-            *prompts.notes(),
             *session_notes,
             *_missing_figures(figures, slo),
         ],

@@ -21,7 +21,7 @@ def embeddings_body(request: Request, options: BodyOptions) -> Json:
 def rerank_body(request: Request, options: BodyOptions) -> Json:
     texts = _texts(request, options)
     if len(texts) < 2:
-        raise Untranslatable("a query with no documents")
+        raise Untranslatable("one message, which would be a query with no documents")
     return _body(request, options, query=texts[0], documents=texts[1:])
 
 
