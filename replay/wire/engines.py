@@ -43,7 +43,7 @@ ENGINES = {
         Engine("trtllm", ("tensorrt_llm",), _ON_CHAT, "cache_salt", ("chat",)),
         Engine("dynamo", (), _ON_CHAT),
         Engine("tgi", ("tgi", "text-generation-inference"), any_model=True, base_model="tgi"),
-        Engine("transformers"),
+        Engine("transformers", counts_cached=False),
         Engine("openai", chat_limit="max_completion_tokens", takes_temperature=False),
         Engine("anthropic", takes_temperature=False, any_model=True),  # it does not list its aliases
         Engine("sim", ("replay-sim",), _ON_ALL, "cache_salt", has_template=False),

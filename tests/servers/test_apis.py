@@ -56,7 +56,7 @@ def with_tools(ollama):
     ("engine", "forced_on", "cache_on"),
     [
         ("llamacpp", {"chat", "responses"}, {"responses", "messages"}),
-        ("dynamo", {"chat", "responses", "messages"}, {"responses", "messages"}),
+        ("dynamo", {"chat", "responses", "messages"}, {"responses", "messages"}),  # its mock never stops early
         ("ollama", set(), set()),
     ],
 )
