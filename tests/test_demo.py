@@ -10,11 +10,11 @@ def test_the_demo_finds_the_slower_server_twice_in_a_row_and_its_commands_are_tr
     (out / "notes.txt").write_text("mine")
     for _ in range(2):
         shown = cli("demo", cwd=tmp_path).stdout
-        assert "B is worse in" in shown
+        assert "B was worse in" in shown
     assert "<html" in (out / "diff.html").read_text() and (out / "notes.txt").read_text() == "mine"
 
     compiling, _, _, diff = (shlex.split(line)[2:] for line in shown.splitlines() if line.startswith("$ replay"))
-    assert "B is worse in" in cli(*diff, "--force", cwd=tmp_path).stdout
+    assert "B was worse in" in cli(*diff, "--force", cwd=tmp_path).stdout
     cli(*compiling, "--force", cwd=tmp_path)
     made, run = (json.loads(cli("inspect", out / name, "--json").stdout) for name in ("trace.parquet", "a.parquet"))
     assert (made["requests_hash"], made["schedule_hash"]) == (run["requests_hash"], run["schedule_hash"])
