@@ -8,13 +8,15 @@ from replay.analyze.compare import Comparison, Point, Trend, price
 from replay.analyze.metrics import LatencyMetric
 from replay.render.csv import as_text
 from replay.render.levels import OUTCOMES
-from replay.render.table import NONE, Table, change, number
+from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, number
 from replay.render.terminal import print_caveats, print_line, print_table
 
 
 def print_comparison(comparison: Comparison) -> None:
     """The answer first, then the tables, and the warnings to stderr."""
     print_line(comparison.conclusion, "bold")
+    if comparison.goal:
+        print_line(f"The SLO is {comparison.goal}.")
     if not comparison.leads_with_trend:
         print_table(points_table("Every configuration and load", comparison, comparison.points))
     for trend in comparison.trends:
@@ -26,8 +28,9 @@ def print_comparison(comparison: Comparison) -> None:
 def points_table(title: str, comparison: Comparison, points: list[Point]) -> Table:
     """A column that has nothing to show is left out."""
     slow = LatencyMetric("p99", comparison.first_latency)
+    weak = any(run.figures.is_weak(slow) for point in points for run in point.runs)
     labels: dict[str, Callable[[Point], str]] = {
-        "configuration": lambda point: point.name,
+        "name": lambda point: point.name,
         "load": lambda point: point.load_label + f" ({len(point.runs)} runs)" * (len(point.runs) > 1),
     }
     figures: dict[str, Callable[[Point], str]] = {
@@ -35,8 +38,8 @@ def points_table(title: str, comparison: Comparison, points: list[Point]) -> Tab
         "tokens/s": lambda point: number(point.value(point.tokens)),
         "per\nGPU": lambda point: number(point.per_gpu),
         "per\nuser": lambda point: number(point.per_user),
-        f"{slow.label}\nms": lambda point: number(point.value(slow)),
-        "cost per\nmillion": lambda point: price(point.cost) if point.cost else NONE,
+        f"p99{WEAK * weak}\n{slow.latency.label}": lambda point: number(point.value(slow)),
+        "cost": lambda point: price(point.cost) if point.cost else NONE,
     }
     verdicts: dict[str, Callable[[Point], str]] = {
         "SLO": lambda point: OUTCOMES[point.meets_slo] if comparison.goal else "",
@@ -47,20 +50,20 @@ def points_table(title: str, comparison: Comparison, points: list[Point]) -> Tab
     columns = {name: cells for name, cells in columns.items() if set(cells) - {NONE, ""}}
     text_columns = tuple(index for index, name in enumerate(columns) if name not in figures)
     rows = list(map(list, zip(*columns.values(), strict=True)))
-    return Table(title, list(columns), rows, text_columns, f"Tokens are {comparison.unit}.")
+    cost = ", and cost is per million of them" * ("cost" in columns)
+    caption = f"Tokens are {comparison.unit}{cost}. {slow.latency.label} is in ms. {WEAK_NOTE * weak}".strip()
+    return Table(title, list(columns), rows, text_columns, caption)
 
 
 def trend_table(trend: Trend) -> Table:
+    steps = {(step.metric, step.at): f"({step.change:+.0%}) " for step in trend.steps}
     rows = [
-        [
-            *(trend.date(index), *(number(values[index]) for values in trend.series.values())),
-            ", ".join(f"{step.metric.label} {change(step.change)}" for step in trend.steps if step.at == index),
-        ]
-        for index in range(len(trend.runs))
+        [trend.date(at), *(steps.get((metric, at), "") + number(each[at]) for metric, each in trend.series.items())]
+        for at in range(len(trend.runs))
     ]
-    units = ("ms" if isinstance(metric, LatencyMetric) else "tokens/s" for metric in trend.series)
-    header = ["date", *(f"{metric.label}\n{unit}" for metric, unit in zip(trend.series, units, strict=True)), "step"]
-    return Table(f"{trend.name} over time", header, rows, (0, len(header) - 1))
+    header = [metric.label.replace(" ", "\n") for metric in trend.series]
+    caption = "Latencies are in ms, and throughput in tokens/s. A step is in brackets."
+    return Table(f"The runs of {trend.name}", ["date", *header], rows, caption=caption)
 
 
 def comparison_csv(comparison: Comparison) -> str:

@@ -8,27 +8,30 @@ from replay.analyze.metrics import Latency, LatencyMetric, Metric
 from replay.render import page
 from replay.render.compare import points_table, trend_table
 from replay.render.labels import apart
+from replay.render.levels import server_and_dates
 from replay.render.plots import BLUE, GREY, PALETTE, RED, Json, Plot, axis_of, line_of, plain_label
-from replay.render.report import describe
-from replay.render.table import number, percent
+from replay.render.table import number
 
 Figure = Callable[[Point], float | None]
 
 
 def compare_page(comparison: Comparison) -> str:
-    goal = comparison.goal
-    facts = {"SLO": f"{goal.slo}, for {percent(goal.attainment)} of requests"} if goal else {}
+    servers = {
+        name: ", ".join(filter(None, server_and_dates([run for point in points for run in point.runs])))
+        for name, points in comparison.configurations.items()
+    }
     trends = [
         page.section(f"{trend.name} over time", page.row(*_trend_plots(trend)), page.row(trend_table(trend)))
         for trend in comparison.trends
     ]
     parts = [
         page.opening("compare", comparison.conclusion, []),
-        page.facts(facts),
+        page.facts({"SLO": str(comparison.goal)} if comparison.goal else {}),
+        page.notes(comparison.notes),
         *([] if comparison.leads_with_trend else _choice(comparison)),
         *trends,
         page.section("Warnings", page.warnings(comparison.warnings)),
-        page.notes(comparison.notes),
+        page.section("What was measured", page.facts(servers) if any(servers.values()) else ""),
     ]
     return page.document("replay compare", parts)
 
@@ -42,7 +45,12 @@ def _choice(comparison: Comparison) -> list[str]:
         speed: tuple[str, Figure] = "tokens/s per user (from median TPOT)", lambda point: point.per_user
     else:
         speed = "median E2E, ms", lambda point: point.value(LatencyMetric("median", Latency.E2E))
-    frontier = _curves("Speed against yield", comparison, speed, (f"{unit}/s per GPU", lambda point: point.per_gpu))
+    frontier = _curves(
+        "Throughput per GPU against speed per user",
+        comparison,
+        speed,
+        (f"{unit}/s per GPU", lambda point: point.per_gpu),
+    )
     edge = sorted((speed[1](point), point.per_gpu) for point in comparison.points if point.on_frontier)
     if edge:
         line = line_of("frontier", [x for x, _ in edge], [y for _, y in edge], GREY, hoverinfo="skip", opacity=0.35)
@@ -53,10 +61,6 @@ def _choice(comparison: Comparison) -> list[str]:
         (f"{unit}/s", lambda point: point.value(point.tokens)),
         (f"{slow.label}, ms", lambda point: point.value(slow)),
     )
-    servers = {
-        name: describe(own[0].runs[0].path, 1, own[0].runs[0].findings.metadata.settings)
-        for name, own in comparison.configurations.items()
-    }
     return [
         page.row(points_table(f"Each configuration at its best{within}", comparison, ranking), _bars(comparison)),
         page.section(
@@ -64,7 +68,7 @@ def _choice(comparison: Comparison) -> list[str]:
             page.row(frontier, latency),
             note=f"{legend} On the grey frontier, no other point is both quicker for a user and does more with a GPU.",
         ),
-        page.section("Every point", page.row(points_table("", comparison, comparison.points)), page.facts(servers)),
+        page.section("Every point", page.row(points_table("", comparison, comparison.points))),
     ]
 
 
@@ -109,6 +113,7 @@ def _bars(comparison: Comparison) -> Plot:
         "x": [point.cost or point.per_gpu for point in ranking],
         "text": [price(point.cost) if point.cost else number(point.per_gpu) for point in ranking],
         "marker": {"color": [colours[point.name] for point in ranking]},
+        "textfont": {"color": "white"},
         "hoverinfo": "skip",
     }
     title = f"Cost per million {comparison.unit}" if priced else f"{comparison.unit.capitalize()}/s per GPU"

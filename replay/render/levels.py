@@ -1,6 +1,9 @@
 """A sweep in the terminal."""
 
+from collections.abc import Sequence
+
 from replay.analyze.capacity import Sweep
+from replay.analyze.report import Report
 from replay.render.report import groups_table
 from replay.render.table import WEAK, WEAK_NOTE, Table
 from replay.render.terminal import print_caveats, print_line, print_table
@@ -27,3 +30,11 @@ def levels_table(sweep: Sweep) -> Table:
         cells += [OUTCOMES[step.meets_slo]] * judged + [", ".join(each.code for each in step.report.findings.warnings)]
     header = [*table.header, *["verdict"] * judged, "warnings"]
     return Table(table.title, header, table.rows, (0, *range(len(table.header), len(header))))
+
+
+def server_and_dates(runs: Sequence[Report]) -> tuple[str, str]:
+    """Each is empty where the files do not say."""
+    run, dates = runs[0].findings.metadata, sorted(filter(None, (each.findings.date for each in runs)))
+    server = " at ".join(filter(None, (run.settings.model, ", ".join(run.settings.urls))))
+    engine = f" ({run.server.engine})" if run.server.engine else ""
+    return server + engine, " to ".join(dict.fromkeys(dates[:1] + dates[-1:]))

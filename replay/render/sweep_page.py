@@ -7,34 +7,33 @@ import numpy as np
 
 from replay.analyze.capacity import Axis, Sweep
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
+from replay.analyze.report import pooled
 from replay.analyze.slo import Slo
 from replay.render import page
 from replay.render.labels import apart
-from replay.render.levels import levels_table
+from replay.render.levels import levels_table, server_and_dates
 from replay.render.plots import BLUE, GREEN, ORANGE, RED, Json, Plot, axis_of, line_of
-from replay.render.table import WEAK_NOTE, percent
+from replay.render.table import WEAK_NOTE
 
 
 def sweep_page(sweep: Sweep) -> str:
     goal, note = sweep.goal, f"Each point is a level, labelled with its {sweep.axis}."
     if goal:
         note += " The SLO also counts each request's wait, which these latencies leave out."
-    findings = [step.report.findings for step in sweep.steps]
-    run, dates = findings[0].metadata, sorted(filter(None, (each.date for each in findings)))
-    server = " at ".join(filter(None, (run.settings.model, ", ".join(run.settings.urls))))
+    reports = [step.report for step in sweep.steps]
+    server, dates = server_and_dates(reports)
     facts = {
-        "Server": f"{server} ({run.server.engine})" if run.server.engine else server,
+        "Server": server,
         "Trace": sweep.trace,
-        "Date": " to ".join(dict.fromkeys(dates[:1] + dates[-1:])),
-        "SLO": f"{goal.slo}, for {percent(goal.attainment)} of requests" if goal else "",
+        "Date": dates,
+        "SLO": str(goal or ""),
     }
     parts = [
         page.opening("sweep", sweep.conclusion, sweep.warnings),
         page.facts({label: text for label, text in facts.items() if text}),
-        page.notes(dict.fromkeys(line for step in sweep.steps for line in step.report.findings.notes)),
         page.section("Latency against throughput", page.row(*_latency_curves(sweep)), note=note),
         page.section("Under load", page.row(*_load_curves(sweep)), page.row(levels_table(sweep))),
-        page.notes([WEAK_NOTE]),
+        page.notes([WEAK_NOTE, *pooled(reports).notes]),
     ]
     return page.document(f"replay sweep: {Path(sweep.trace).name}", parts)
 
@@ -45,13 +44,15 @@ def _latency_curves(sweep: Sweep) -> list[Plot]:
     loads = [f"{step.load:.3g}" if step.load < 100 else f"{step.load:.0f}" for step in sweep.steps]
     first = sorted(range(len(loads)), key=lambda index: sweep.steps[index].load != sweep.best)  # to get its label
     hover: Json = {"hovertext": loads, "hovertemplate": f"{sweep.axis} %{{hovertext}}: %{{y:,.1f}} ms"}
+    x_range = [0, 1.15 * max(each or 0 for each in x)]  # with room for a label
+    x_axis = axis_of(f"{sweep.tokens.label.split()[0]} tokens/s") | {"range": x_range, "rangemode": "tozero"}
     for latency, limit_ms in (Latency.TTFT, slo.ttft_ms), (Latency.TPOT, slo.tpot_ms), (Latency.E2E, slo.e2e_ms):
         median, p99 = (_values(sweep, LatencyMetric(name, latency)) for name in ("median", "p99"))
         if not any(median):
             continue
-        y_axis = axis_of("ms", [np.array([*median, *p99, limit_ms], float)])
-        layout = {"xaxis": axis_of(f"{sweep.tokens.label.split()[0]} tokens/s"), "yaxis": y_axis}
-        texts, places = apart(loads, x, p99, layout, (250, 170), first)
+        y_axis = axis_of("ms", [np.array([*median, *p99, limit_ms], float)]) | {"rangemode": "tozero"}
+        layout = {"xaxis": x_axis, "yaxis": y_axis}
+        texts, places = apart(loads, x * 2, p99 + median, layout, (230, 190), first)
         labels: Json = {"text": texts, "textposition": places, "cliponaxis": False}
         data = [
             line_of("median", x, median, BLUE, mode="lines+markers", **hover),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from replay.analyze.capacity import Axis, Doubt, Goal, Level, Step, main_rate
-from replay.analyze.caveats import Caveat
+from replay.analyze.caveats import Caveat, Code
 from replay.study.search import PROMISED, Bracket
 
 _LONGER = "Use a longer trace, or --loop with a longer --duration."
@@ -87,6 +87,8 @@ def rate_warnings(levels: Sequence[Level], goal: Goal, searched: bool) -> Iterat
 
 def concurrency_conclusion(best: float | None, steps: Sequence[Step], goal: Goal) -> str:
     met = f"The server met {goal} at concurrency {best}" if best else f"No concurrency is known to meet {goal}"
+    if any(step.load == best and step.report.findings.has(Code.LOAD_NOT_HELD) for step in steps):
+        met += " (though it did not get all of that load)"
     if not (above := next((step for step in steps if step.load > (best or 0)), None)):
         return f"{met}, the highest that was run."
     how = "the client lagged, so nothing is known" if above.meets_slo is None else "the server missed it"

@@ -47,7 +47,7 @@ def compare(
     reports = {file.path: run_report(file, goal.slo if goal else None) for file in every}
     tokens = main_rate(reports.values())
 
-    notes = [] if gpus else ["Each configuration counts as one GPU; --gpus gives the true numbers."]
+    notes: list[str] = []
     configurations: dict[str, list[Point]] = {name: [] for name in files}
     for name, own in files.items():
         by_load: dict[tuple[float, ...], list[TraceFile]] = {}
@@ -60,13 +60,8 @@ def compare(
     points = [point for own in configurations.values() for point in own]
     mark_frontier(points)
 
-    warnings = [
-        Caveat(each.code, f"{point.name} at {point.load_label}: {each.message}")
-        for point in points
-        for each in point.warnings
-    ]
-    warnings += _differences(points, len({each["schedule_hash"] for each in hashes.values()}) > 1)
-    return Comparison(configurations, goal, _trends(points, tokens), warnings, notes)
+    differences = [*_differences(points, len({each["schedule_hash"] for each in hashes.values()}) > 1)]
+    return Comparison(configurations, goal, _trends(points, tokens), differences, bool(gpus), notes)
 
 
 def _name_of(path: Path, paths: list[Path]) -> str:

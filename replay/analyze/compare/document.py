@@ -19,12 +19,25 @@ class Comparison:
     configurations: dict[str, list[Point]]  # each in order of load
     goal: Goal | None
     trends: list[Trend]
-    warnings: list[Caveat]
-    notes: list[str]
+    differences: list[Caveat]  # between the configurations' work
+    gpus_known: bool
+    workload_notes: list[str]
 
     @property
     def points(self) -> list[Point]:
         return [point for points in self.configurations.values() for point in points]
+
+    @property
+    def warnings(self) -> list[Caveat]:
+        return self.differences + [
+            Caveat(each.code, f"{point.name} at {point.load_label}: {each.message}")
+            for point in self.points
+            for each in point.warnings
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.workload_notes, *([] if self.leads_with_trend else _notes(self))]
 
     @property
     def unit(self) -> str:
@@ -54,9 +67,9 @@ class Comparison:
     @property
     def conclusion(self) -> str:
         sentences = [] if self.leads_with_trend else [*_choice(self)]
-        sentences += [trend_sentence(trend) for trend in self.trends if trend.steps or self.leads_with_trend]
-        doubted = self.points if self.leads_with_trend else self.ranking[:2] or self.points
-        if self.warnings and (any(point.warnings for point in doubted) or not any(p.warnings for p in self.points)):
+        sentences += [_trend_sentence(trend) for trend in self.trends if trend.steps or self.leads_with_trend]
+        deciding = self.points if self.leads_with_trend else self.ranking[:2] or self.points
+        if self.differences or any(point.warnings for point in deciding):
             sentences.append("Read the warnings before you trust this.")
         return " ".join(sentences)
 
@@ -93,11 +106,8 @@ def _choice(comparison: Comparison) -> Iterator[str]:
         figure = f"{price(best.cost)} per million {unit}"
     claim = "is the cheapest" if best.cost else "does the most with a GPU"
     if len(comparison.configurations) == 1:
-        yield f"{best.name} does best {f'within {goal} ' if goal else ''}at {best.load_label}: {figure}."
-    elif goal:
-        yield f"Of those that meet {goal}, {best.name} {claim}: {figure}, at {best.load_label}."
-    else:
-        yield f"With no SLO to meet, {best.name} {claim}: {figure}, at {best.load_label}."
+        claim = "does best"
+    yield f"{best.name} {claim}{' within the SLO' if goal else ''}: {figure}, at {best.load_label}."
     if others:
         extra = _dearness(others[0]) / _dearness(best) - 1
         close = ", which is too close to be sure of" if extra < _CLOSE else ""
@@ -105,7 +115,16 @@ def _choice(comparison: Comparison) -> Iterator[str]:
         yield f"{others[0].name} {more}{close}."
 
 
-def trend_sentence(trend: Trend) -> str:
+def _notes(comparison: Comparison) -> Iterator[str]:
+    if not comparison.gpus_known:
+        yield "Each configuration counts as one GPU; --gpus gives the true numbers."
+    if not comparison.goal:
+        yield "With no --slo, the heaviest load usually wins, however slow it is for each user."
+    elif names := [point.name for point in comparison.ranking if point is comparison.configurations[point.name][-1]]:
+        yield f"{', '.join(names)} met the SLO at the highest load that was run, and may be cheaper at a higher one."
+
+
+def _trend_sentence(trend: Trend) -> str:
     if not trend.steps:
         return f"{trend.name} shows no step in {len(trend.runs)} runs, from {trend.date(0)} to {trend.date(-1)}."
     clauses = []

@@ -41,8 +41,13 @@ class Point:
     @property
     def load_label(self) -> str:
         load = self.load
-        parts = {"concurrency": load.concurrency, "rate": load.rate, "speed": load.speed, "cap": load.max_in_flight}
-        return ", ".join(f"{name} {value:g}" for name, value in parts.items() if value) or "the trace's own times"
+        parts = {
+            "1 user" if load.concurrency == 1 else "{:,} users": load.concurrency,
+            "{:g} requests/s": load.rate,
+            "speed {:g}": load.speed,
+            "at most {:,} in flight": load.max_in_flight,
+        }
+        return ", ".join(form.format(value) for form, value in parts.items() if value) or "the trace's own times"
 
     @cached_property
     def warnings(self) -> list[Caveat]:

@@ -1,6 +1,7 @@
 """Reads both sides, checks that they can be compared, and compares them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,8 @@ def diff(
     pairs = pair_up(loaded[:split], loaded[split:])
     compared = pairs.positions if pairs else [_ok_in_order(each.records) for each in loaded]
     reports = [run_report(file, objective) for file in files]
+    if pairs and len({reports[first].findings.metadata.settings.salt for first in (0, split)}) > 1:
+        pairs = replace(pairs, outputs_compared=0, outputs_differ=0)  # they answer other prompts
     if all(report.phases for report in reports):
         tasks = tasks_of(files, paired=pairs is not None)
     else:

@@ -128,7 +128,7 @@ def _findings(diff: Diff) -> Iterator[str]:
     if excused:
         yield f"The client, and not a server, may have caused the change in {_listed(excused)}."
     if clear and not repeated:
-        yield "Runs of one server can differ too: `replay ab` repeats them, to tell whether the servers do."
+        yield "Runs of one server differ too, so confirm it with replay ab."
 
 
 def _tasks_finding(diff: Diff) -> Iterator[str]:
