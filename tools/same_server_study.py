@@ -3,7 +3,7 @@
     python tools/servers/with_servers.py --only llamacpp python tools/same_server_study.py [--trials 10]
 
 Each trial is a `replay ab` of five runs a side, with the one server on both sides, so every verdict is a false alarm.
-Each round of it is also diffed alone, as one run a side. A run is 40 short requests from 2 users.
+Each round of it is also diffed alone, as one run a side. A run is 20 very short requests from one user.
 """
 
 import argparse
@@ -34,11 +34,11 @@ def main() -> None:
         counts[runs].update(["diffs", diff["gate"]["state"], *["alarms"] * alarmed])
 
     with tempfile.TemporaryDirectory() as folder:
-        recipe = {"tokenizer": "words", "n": 40, "traffic": [{"input_tokens": 8, "output_tokens": 3}]}
+        recipe = {"tokenizer": "words", "n": 20, "traffic": [{"input_tokens": 1, "output_tokens": 2}]}
         trace = replay.compile_trace(recipe, Path(folder, "trace.parquet"))
         for trial in range(options.trials):
             out = Path(folder, str(trial))
-            flags = ["--url", options.url] * 2 + ["--concurrency", "2", "--warmup", "2", "--runs", str(RUNS)]
+            flags = ["--url", options.url] * 2 + ["--concurrency", "1", "--endpoint", "completions", "--runs", str(RUNS)]
             command = [sys.executable, "-m", "replay", "ab", str(trace), "-o", str(out), *flags]
             done = subprocess.run([*command, "--max-regression", LIMIT, "--json"], capture_output=True, text=True)
             count(RUNS, json.loads(done.stdout or sys.exit(done.stderr)))
