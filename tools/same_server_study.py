@@ -38,7 +38,14 @@ def main() -> None:
         trace = replay.compile_trace(recipe, Path(folder, "trace.parquet"))
         for trial in range(options.trials):
             out = Path(folder, str(trial))
-            flags = ["--url", options.url] * 2 + ["--concurrency", "1", "--endpoint", "completions", "--runs", str(RUNS)]
+            flags = ["--url", options.url] * 2 + [
+                "--concurrency",
+                "1",
+                "--endpoint",
+                "completions",
+                "--runs",
+                str(RUNS),
+            ]
             command = [sys.executable, "-m", "replay", "ab", str(trace), "-o", str(out), *flags]
             done = subprocess.run([*command, "--max-regression", LIMIT, "--json"], capture_output=True, text=True)
             count(RUNS, json.loads(done.stdout or sys.exit(done.stderr)))

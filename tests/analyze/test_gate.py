@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from replay.analyze.capacity import Goal, read_course, verdict
 from replay.analyze.diff import diff
+from replay.analyze.report import report_on
+from replay.analyze.slo import Slo
 from tests.analyze.results import failed, row, varied, write
 from tests.support import cli
 
@@ -107,3 +110,16 @@ def test_a_late_client_is_no_regression_but_excuses_no_more_than_its_lateness(si
 def test_requests_that_the_client_itself_failed_are_no_loss_of_the_server(sides):
     ours = [*varied(50)[:45], *(failed(i, "client_error") for i in range(45, 50))]
     assert diff(*sides([varied(50)], [ours])).as_json()["lost_more"] is None
+
+
+def test_users_that_the_client_left_idle_are_held_against_neither_server_nor_level(sides):
+    def loop(held, ttft):
+        return [row(i, due=i // held * (ttft + 190), ttft=ttft) for i in range(240)]
+
+    a, b = sides([loop(8, 150)], [loop(4, 100)], {"settings": {"load": {"concurrency": 8}}})
+    found = diff(a, b, max_regression=["output_throughput=5%", "median_ttft_ms=5%"]).as_json()
+    assert found["metrics"]["output_throughput"]["change"] < -0.4 and len(found["gate"]["unjudged"]) == 2
+    assert {each["verdict"] for each in found["metrics"].values()} == {"unclear"}
+    assert found["conclusion"].startswith("The gate is inconclusive. The client, and not a server")
+    goal = Goal(Slo.parse("ttft=1s"), 0.99)
+    assert [verdict(read_course(report_on(side / "0.parquet"), goal.slo), goal) for side in (a, b)] == [True, None]

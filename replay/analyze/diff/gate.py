@@ -107,7 +107,7 @@ def _judge(metric: Metric, limit: float, changes: Mapping[Metric, Change], a: Si
         return Outcome(State.FAILED, f"B has no {key}")
     if each.a is None:
         return Outcome(State.INCONCLUSIVE, f"{key} (A has none)")
-    if is_jitter(metric, max(each.b - each.a, 0)):
+    if is_jitter(metric, each.b - each.a if each.high is None else each.a * each.high):
         return Outcome(State.PASSED)
     if not (each.a and each.b):
         if each.a == each.b:

@@ -87,7 +87,7 @@ def judge(a: Side, b: Side, metrics: list[Metric], paired: bool) -> dict[Metric,
     changes = {metric: _change(metric, a, b, metric in headline) for metric in metrics}
     estimates = estimate([metric for metric, each in changes.items() if not each.reason], a, b, paired)
     # Every other metric is held to the strictest of Holm's steps.
-    p_values = {metric: len(headline) * estimate.p_value() for metric, estimate in estimates.items()}
+    p_values = {metric: len(headline) * found.p_value() for metric, found in estimates.items()}
     p_values |= holm({metric: estimates[metric].p_value() if metric in estimates else 1 for metric in headline})
     for metric, each in changes.items():
         if metric in estimates:
@@ -139,12 +139,13 @@ def is_jitter(metric: Metric, difference_ms: float) -> bool:
 
 def client_share(metric: Metric, side: Side, other: Side) -> float:
     """By how much the client, and not its server, may have made `side` look worse than `other`, as a fraction."""
-    if isinstance(metric, Rate) or metric.latency is Latency.SESSION:
-        e2e_ms = side.value(LatencyMetric("mean", Latency.E2E))
-        return math.inf if side.load_spoilt else side.lateness_ms("mean", per_token=False) / (e2e_ms or math.inf)
+    latency = None if isinstance(metric, Rate) else metric.latency
+    holds_the_clients_time = latency in (None, Latency.WAIT, Latency.SESSION)
     had_the_heavier_load = other.load_spoilt and not side.load_spoilt
-    if had_the_heavier_load or (side.load_spoilt and metric.latency is Latency.WAIT):
+    if (side.load_spoilt and holds_the_clients_time) or (latency and had_the_heavier_load):
         return math.inf
+    if isinstance(metric, Rate) or latency is Latency.SESSION:  # a sum of many requests
+        return side.lateness_ms("mean", per_token=False) / (side.value(LatencyMetric("mean", Latency.E2E)) or math.inf)
     late_ms = side.lateness_ms(metric.statistic, per_token=metric.latency is Latency.TPOT)
     return late_ms / (min(side.value(metric) or 0, other.value(metric) or 0) or math.inf)
 
