@@ -68,7 +68,7 @@ def as_record(value: Any) -> Record:
 
 
 def by_role(record: Record, binding: Binding) -> Row:
-    return {role: inside(record, *keys) for role, keys in binding.items()}
+    return {role: record[keys[0]] if len(keys) == 1 else inside(record, *keys) for role, keys in binding.items()}
 
 
 def _is_body(value: Any) -> bool:

@@ -46,10 +46,10 @@ def read_rows(
         keys = tuple(record)
         layout = layout_of(found, keys)
         row = by_role(record, layout.binding)
-        if any(row.get(role) is None for role in found.needs):
+        if others and any(row.get(role) is None for role in found.needs):
             tried = ((other, by_role(record, other.binding)) for other in (layout_of(each, keys) for each in others))
             layout, row = next((pair for pair in tried if pair[0].format.fits(pair[1])), (layout, row))
-        if missing := layout.format.needs - row.keys():
+        if missing := layout.format.needs.difference(row):
             raise BadRow(f"has no {' or '.join(sorted(missing))}, unlike other {found.name} rows")
         if len(said) < 256 and (layout.format, keys) not in said:
             said.add((layout.format, keys))
@@ -92,7 +92,7 @@ def _read(row: Row, layout: _Layout, timed: bool, reading: Reading) -> Conversat
         conversation.time_ns = time_ns(row.get("time"), layout.time_unit, reading.traffic.date_order)
     if not is_blank(row.get("delay")):
         conversation.turns[0].think_ns = pause_ns(row["delay"], layout.binding["delay"][-1], reading.traffic.time_unit)
-    for turn in conversation.turns:
+    for turn in conversation.turns if "model" in row or "tag" in row else ():
         turn.model, turn.tag = name_in(row.get("model")), name_in(row.get("tag"))
     return conversation
 

@@ -9,6 +9,7 @@ from replay.compile.sources.messages import has_speaker
 from replay.compile.sources.reading import Record
 
 _QUESTIONS = ("instructions", "questions")
+_LISTS = {"requests", "turns", "payloads", *_QUESTIONS}
 _ANSWERS = ("outputs", "answers")
 _PASSAGES = ("input", "context", "story", "passage", "document", "article")
 SHARED_BY_ITEMS = {*_PASSAGES, "system", "system_prompt"} - {"input"}  # beside a file's only list of rows
@@ -19,7 +20,7 @@ def unfolded(rows: Iterable[tuple[str, Any]], traffic: Traffic) -> Iterator[tupl
     is_told = bool(traffic.columns.keys() & {"prompt", "messages"})
     for place, value in rows:
         inner = None
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not _LISTS.isdisjoint(value):
             inner = _timed_requests(value) or (None if is_told else _turns(value, place) or _questions(value))
         if inner:
             yield from ((f"{place}, item {number}", record) for number, record in enumerate(inner, 1))
