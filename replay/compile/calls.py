@@ -124,11 +124,10 @@ class Histories:
         return Passage("history", tokens, [next(self._numbers)])
 
 
-def _chained(prompt: Sized) -> list[int]:
+def _chained(prompt: Sized) -> memoryview:
     """For each block, a key that stands for it and all before it, as not every log's ids do."""
-    ids = np.array(prompt.blocks, np.uint64)
-    keys: list[int] = scrambled(scrambled(ids) + np.arange(1, len(ids) + 1, dtype=np.uint64)).cumsum().tolist()
-    return keys
+    ids = np.asarray(prompt.blocks, np.uint64)
+    return scrambled(scrambled(ids) + np.arange(1, len(ids) + 1, dtype=np.uint64)).cumsum().data
 
 
 def _cut(history: _Said | None, tokens: int) -> _Said | None:

@@ -67,8 +67,9 @@ def compacted(request: Request, base: Request, base_turn: int) -> Request:
     kept = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
     own, chars = request.messages[kept:], 0
     if kept < len(pairs) and (text := own[0].content) and (other := base.messages[kept].content):
-        # The first length at which the two differ.
-        chars = bisect_left(range(len(text)), True, key=lambda last: not other.startswith(text[: last + 1]))
+        chars = len(text)
+        if not other.startswith(text):  # find the first length at which the two differ
+            chars = bisect_left(range(chars), True, key=lambda last: not other.startswith(text[: last + 1]))
         own[0] = replace(own[0], content=text[chars:])
     shared = request.extra is not None and request.extra == base.extra
     taken = Base(base_turn, kept, chars, shared)
