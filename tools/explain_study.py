@@ -165,6 +165,7 @@ def main():
     parser.add_argument("--only", action="append", choices=[*CAUSES, *CACHES])
     parser.add_argument("--keep", type=Path)
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     if options.server == "dynamo":
         fetch.FETCH["dynamo"]()
         with_servers.isolate()

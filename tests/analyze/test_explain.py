@@ -173,6 +173,11 @@ def test_no_size_is_given_where_none_is_known(explained, trace, size, workers, f
     assert (found["cache_finding"], found["effective_cache_tokens"]) == (finding, None)
 
 
+def test_a_server_with_larger_blocks_is_sized_too(explained, trace):
+    rows = (each | {"cached_tokens": each["cached_tokens"] // 128 * 128} for each in cached_by(trace, 4000))
+    assert explained(rows)["effective_cache_tokens"] == approx(4000, rel=0.15)
+
+
 def test_a_server_that_does_not_count_its_hits_is_not_sized(explained, trace):
     found = explained(each | {"cached_tokens": None} for each in cached_by(trace, 4000))
     assert found["cache_finding"] == "not_reported" and "cached_tokens" in found["cache_conclusion"]

@@ -12,7 +12,7 @@ from replay.analyze.cache.lru import Prompts
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request
 
-MOST_REQUESTS = 200_000
+MOST_REQUESTS = 60_000
 MOST_CHARACTERS = 400_000_000  # of text that repeats nothing
 
 

@@ -11,7 +11,8 @@ from replay.analyze.metrics import Floats, Mask
 from replay.errors import InputError, as_flag, spell
 from replay.trace.read import TraceFile
 
-_SLACK_TOKENS, _SLACK_SHARE = 3 * BLOCK_TOKENS, 0.03  # of a prompt: templates and blocks blur a count by so much
+_SLACK_TOKENS, _SLACK_SHARE = 32, 0.03  # of a prompt: templates and tokenizers blur a count by so much
+_LARGEST_BLOCK = 256
 _FEWEST_MISSES = 3
 _LITTLE = 0.02  # of the reusable tokens
 _SIZE_STEP = 1.03
@@ -62,7 +63,8 @@ def fit_cache(file: TraceFile, run: Timings) -> CacheFit:
     judged[run.rows] = True
     deepest = np.flatnonzero(np.diff(reuse.user, append=-1))
     judged[reuse.user[deepest]] = first[reuse.last_user[deepest]] <= sent[reuse.user[deepest]]
-    fit = _fit(reuse, cached, judged, _SLACK_TOKENS + _SLACK_SHARE * lengths)
+    block = max(np.gcd.reduce(cached.astype(int), initial=_LARGEST_BLOCK), BLOCK_TOKENS) if cached.any() else 0
+    fit = _fit(reuse, cached, judged, block + _SLACK_TOKENS + _SLACK_SHARE * lengths)
     return replace(fit, curve=reuse.curve(steps=4), notes=limit_notes(prompts, file))
 
 
