@@ -31,6 +31,7 @@ import servers
 import with_servers
 
 SHORT = {"input_tokens": "uniform:150,250", "output_tokens": 8}
+ALIKE = {"input_tokens": 2000, "output_tokens": 100}
 ZIPF = {"prefix_tokens": 1000, "prefixes": 150, "prefix_pick": "zipf:1", "input_tokens": 100, "output_tokens": 4}
 CHATS = {
     "turns": "uniform:2,6",
@@ -56,12 +57,13 @@ def long_prompts(n, share, tokens, **recipe):
 
 
 STEADY = {"n": 120, "rate": 25, "traffic": [SHORT]}
-DOCUMENTS = {"prefix_tokens": 6000, "prefixes": 4, "prefix_pick": "zipf:2", "input_tokens": 50, "output_tokens": 1}
+DOCUMENTS = {"prefix_tokens": 2000, "prefixes": 4, "prefix_pick": "zipf:2", "input_tokens": 50, "output_tokens": 1}
 CAUSES = {
     "other_prefills": Plant(long_prompts(300, 0.01, 16000, rate=30)),
+    "other_prefills-alike": Plant({"n": 50, "rate": 7, "arrival": "gamma:3", "traffic": [ALIKE]}),
     "own_prompt": Plant(long_prompts(40, 0.1, 8000), "--concurrency 1"),
     "queue": Plant({"n": 80, "rate": 14, "arrival": "gamma:3", "traffic": [SHORT | {"output_tokens": 20}]}, slots=4),
-    "cache_miss": Plant({"n": 80, "traffic": [DOCUMENTS]}, "--concurrency 1", cache_tokens=12800),
+    "cache_miss": Plant({"n": 60, "traffic": [DOCUMENTS]}, "--concurrency 1", cache_tokens=4400, speedup=0.2),
     "client": Plant(STEADY),  # is stopped for a moment
     "unexplained": Plant(STEADY),  # a proxy holds some requests back
     "none": Plant(STEADY | {"arrival": "constant"}),
@@ -143,7 +145,7 @@ def judge_cause(name, plant, trace, result, without):
         planted = replay.load(trace).filter(pc.field("tag") == "long")["request_id"].to_pylist()
         really = replay.explain(without)["p99_ttft_ms"]
         said += f" of {planted}; p99 without them {found['p99_ttft_without_culprits_ms'] or 0:.0f}, really {really:.0f}"
-    return first["cause"] == name, said
+    return first["cause"] == name.partition("-")[0], said
 
 
 def judge_cache(name, plant, trace, result, without):

@@ -17,6 +17,7 @@ from replay.analyze.metrics import Floats, Mask
 
 _AT_BEST = 0.1  # the quantile of TTFT that stands for a prompt that nothing held up
 _STEEPEST = 2  # times as long a token: the most that a longer prompt may take beside a shorter one
+_LONG = 4  # times the median prefill
 _STALL_STEPS = 4  # a gap of so many decode steps is a stall
 
 
@@ -41,19 +42,22 @@ class Split:
         return self.parts[:, list(Cause).index(cause)]
 
 
-def split(run: Timings) -> Split:
-    """Each server of a fleet on its own: they hold up only their own requests."""
+def split(run: Timings, step: float) -> Split:
+    """Each server of a fleet on its own: they hold up only their own requests. `step` is a decode step's ms."""
     whole = Split(np.zeros((len(run), len(Cause))), np.zeros(len(run)), np.zeros(len(run), bool))
     for server in np.unique(run.server):
         chosen = run.server == server
-        part = _split(run[chosen])
+        part = _split(run[chosen], step)
         whole.parts[chosen], whole.prefill[chosen], whole.stalled[chosen] = part.parts, part.prefill, part.stalled
     return whole
 
 
-def _split(run: Timings) -> Split:
+def is_long(prefill: Floats) -> Mask:
+    return prefill >= _LONG * float(np.median(prefill))
+
+
+def _split(run: Timings, step: float) -> Split:
     ttft, wait = run.first - run.sent, run.sent - run.due
-    step = float(np.quantile(run.tpot[run.tpot > 0], 0.25)) if (run.tpot > 0).any() else 0.0
     cost = _prefill_cost(run, min(step, 0.9 * ttft.min()))
     lag, read_late = np.clip(run.lag, 0, wait), np.minimum(run.read_late, np.maximum(ttft - cost(run.uncached), 0))
     prefill = np.minimum(cost(run.uncached), ttft)
@@ -61,10 +65,12 @@ def _split(run: Timings) -> Split:
     own = np.minimum(cost(run.uncached - missed), prefill)
     waited = ttft - prefill - read_late
 
+    # Much of a short prompt's best TTFT is overhead, such as the network's, which holds nobody up.
+    blocking = np.where(is_long(prefill), prefill, np.minimum(prefill, _blocking_pace(run, step) * run.uncached))
     # A request that later ones overtook was not waiting for their prefills, but only for those sent before it.
     in_turn, began = _in_turn(run), run.first - prefill
     until = np.where(in_turn, run.first, np.minimum(began, np.maximum.accumulate(np.append(0, run.first[:-1]))))
-    others = np.clip(Level.of(began, run.first).within(run.sent, until) - prefill * in_turn, 0, waited)
+    others = np.clip(Level.of(run.first - blocking, run.first).within(run.sent, until) - blocking * in_turn, 0, waited)
     stalled = run.gap_end - run.gap_start > _STALL_STEPS * (step or np.inf)
     queued = np.minimum(_decoding(run, stalled).within(run.sent, began), waited - others) * in_turn
     parts = {
@@ -105,6 +111,17 @@ def _best_pace(run: Timings, step: float) -> float:
     prefilled = np.cumsum(run.uncached[order]) - (np.cumsum(run.uncached) - run.uncached)[calm[order]]
     paces = (run.first[order] - run.sent[calm[order]] - step) / np.maximum(prefilled, 1)
     return float(np.quantile(paces, 0.02, method="lower"))
+
+
+def _blocking_pace(run: Timings, step: float) -> float:
+    """The ms for which a prefilled token kept the server from other work: what streams lost beside plain steps."""
+    streams, order = run[run.tpot > 0], np.argsort(run.first)
+    prefilled = np.append(0, np.cumsum(run.uncached[order]))
+    since, until = (prefilled[np.searchsorted(run.first[order], at, "right")] for at in (streams.first, streams.end))
+    if not (tokens := (until - since).sum()):
+        return np.inf
+    lost = (streams.tpot - step) * (streams.replied - 1)
+    return float(max(lost.sum(), 0) / tokens)
 
 
 def _decoding(run: Timings, stalled: Mask) -> Level:

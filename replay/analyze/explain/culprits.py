@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.explain.causes import Cause, Split
+from replay.analyze.explain.causes import Cause, Split, is_long
 from replay.analyze.explain.spans import Level
 from replay.analyze.explain.timings import Timings
 from replay.analyze.metrics import Floats, Integers, Mask
 
-_LONG = 4  # times the median prefill
 _LEAST_BLAME = 0.02  # of the worst culprit's
 _FEWEST_UNTOUCHED, _LEAST_UNTOUCHED_SHARE = 20, 0.25
 
@@ -36,13 +35,13 @@ class Blame:
 
 def blame(run: Timings, split: Split, slow: Mask, least_ms: float) -> Blame:
     """A culprit has a prefill of `least_ms` or more, and cost others as much."""
-    is_long = split.prefill >= max(_LONG * np.median(split.prefill), least_ms)
+    suspect = is_long(split.prefill) & (split.prefill >= least_ms)
     held = np.where(slow, split.of(Cause.OTHER_PREFILLS), 0)
     delayed, stalled, cost = np.zeros((3, len(run)))
     for server in np.unique(run.server):
         own = run.server == server
         delayed[own], stalled[own], cost[own] = _harm(run[own], split.prefill[own], held[own], split.stalled[own])
-    guilty = is_long & (cost >= max(least_ms, _LEAST_BLAME * cost[is_long].max(initial=0)))
+    guilty = suspect & (cost >= max(least_ms, _LEAST_BLAME * cost[suspect].max(initial=0)))
 
     held_by, touched, froze = np.full(len(run), -1), np.zeros(len(run), bool), 0
     for server in np.unique(run.server[guilty]):

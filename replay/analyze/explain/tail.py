@@ -36,14 +36,14 @@ class Tail:
     causes: Integers  # of every request: its largest as an index of `Cause`, or -1 if it was not slow
 
 
-def slow_tail(run: Timings) -> Tail | None:
+def slow_tail(run: Timings, step_ms: float) -> Tail | None:
     """None if even the slowest 1% are not slow."""
     felt = run.felt
     quick, median, tail_from, p99 = np.quantile(felt, [0.25, 0.5, 1 - _TAIL, 0.99]).tolist()
     slow_from = max(_TIMES_THE_QUICK * quick, _TIMES_THE_MEDIAN * median, median + _LEAST_EXTRA_MS)
     if felt[felt >= p99].mean() < slow_from:
         return None
-    slow, in_tail, parts = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from), split(run)
+    slow, in_tail, parts = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from), split(run, step_ms)
     extra: Floats = np.maximum(parts.parts - parts.parts[felt <= median].mean(axis=0), 0)
     shares = dict(zip(Cause, (extra[in_tail].sum(axis=0) / extra[in_tail].sum()).tolist(), strict=True))
     causes, blamed = np.where(slow, extra.argmax(axis=1), -1), blame(run, parts, slow, slow_from - median)
