@@ -42,6 +42,7 @@ class _Window:
     def __init__(self, read: Callable[[int], str]) -> None:
         self._read = read
         self.text, self.at, self.line = "", 0, 1
+        self._last_size = 0
 
     def advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
@@ -64,7 +65,10 @@ class _Window:
             return False
 
     def value(self) -> Any:
+        if len(self.text) - self.at < min(2 * self._last_size, _CHUNK):  # or a long row would be parsed twice
+            self._extend()
         value, end = self._peek(0)
+        self._last_size = end - self.at
         self.advance(end)
         return value
 

@@ -43,7 +43,8 @@ class _Earlier:
 
     def _begun_by(self, call: LoggedCall, scope: str | None, marks: Sequence[int]) -> Iterator[LoggedCall]:
         for size in range(len(marks), 0, -1):
-            ends = self._ends.get((scope, size, marks[size - 1]), ())
+            if not (ends := self._ends.get((scope, size, marks[size - 1]))):
+                continue
             shorter = [each for each, pieces in ends if (pieces < len(marks) if call.body else _fits(each, call))]
             free = [each for each in shorter if each not in self.continued and _was_over(each, call)]
             yield from sorted(free, key=lambda each: each.thread != call.thread)
