@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,15 @@ def write_file(
     requires = sorted({FEATURES[name] for name in schema.names if name in FEATURES})
     with atomic_output(path) as temporary:
         first = list(islice(groups, 1))
-        with _writer(temporary, schema, first[0] if first else []) as writer:
+        with _writer(temporary, schema, first[0] if first else []) as writer, ThreadPoolExecutor(1) as thread:
+            writing = thread.submit(lambda: None)  # each group is compressed while the next is made
             for group in chain(first, groups):
                 for batch in () if hashes else group:
                     sums.add(batch)
-                writer.write_table(pa.Table.from_batches([batch.select(schema.names) for batch in group], schema))
+                table = pa.Table.from_batches([batch.select(schema.names) for batch in group], schema)
+                writing.result()
+                writing = thread.submit(writer.write_table, table)
+            writing.result()
             stored = {**metadata, "format_version": FORMAT_VERSION, "requires": requires, **(hashes or sums.as_dict())}
             writer.add_key_value_metadata({METADATA_KEY: json.dumps(stored), SEAL_KEY: blank_seal(schema)})
         seal_file(temporary, schema)
