@@ -57,13 +57,13 @@ def long_prompts(n, share, tokens, **recipe):
 
 
 STEADY = {"n": 120, "rate": 25, "traffic": [SHORT]}
-DOCUMENTS = {"prefix_tokens": 2000, "prefixes": 4, "prefix_pick": "zipf:2", "input_tokens": 50, "output_tokens": 1}
+DOCUMENTS = {"prefix_tokens": 6000, "prefixes": 4, "prefix_pick": "zipf:2", "input_tokens": 50, "output_tokens": 1}
 CAUSES = {
     "other_prefills": Plant(long_prompts(300, 0.01, 16000, rate=30)),
     "other_prefills-alike": Plant({"n": 50, "rate": 7, "arrival": "gamma:3", "traffic": [ALIKE]}),
     "own_prompt": Plant(long_prompts(40, 0.1, 8000), "--concurrency 1"),
     "queue": Plant({"n": 80, "rate": 14, "arrival": "gamma:3", "traffic": [SHORT | {"output_tokens": 20}]}, slots=4),
-    "cache_miss": Plant({"n": 60, "traffic": [DOCUMENTS]}, "--concurrency 1", cache_tokens=4400, speedup=0.2),
+    "cache_miss": Plant({"n": 80, "traffic": [DOCUMENTS]}, "--concurrency 1", cache_tokens=12800),
     "client": Plant(STEADY),  # is stopped for a moment
     "unexplained": Plant(STEADY),  # a proxy holds some requests back
     "none": Plant(STEADY | {"arrival": "constant"}),

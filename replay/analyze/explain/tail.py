@@ -9,8 +9,7 @@ from replay.analyze.explain.culprits import Blame, blame
 from replay.analyze.explain.timings import Timings
 from replay.analyze.metrics import Floats, Integers
 
-_TIMES_THE_QUICK = 2.5  # a slow request takes so many times the lower quartile,
-_TIMES_THE_MEDIAN, _LEAST_EXTRA_MS = 1.8, 50  # and beside the median so many times as long, and so much longer
+_TIMES_THE_MEDIAN, _LEAST_EXTRA_MS = 1.8, 50  # a slow request takes so many times as long, and so much longer
 _TAIL, _ALIKE = 0.05, 0.8  # the tail is the slowest so many, and those nearly as slow as they
 _LISTED = 10
 
@@ -39,8 +38,8 @@ class Tail:
 def slow_tail(run: Timings, step_ms: float) -> Tail | None:
     """None if even the slowest 1% are not slow."""
     felt = run.felt
-    quick, median, tail_from, p99 = np.quantile(felt, [0.25, 0.5, 1 - _TAIL, 0.99]).tolist()
-    slow_from = max(_TIMES_THE_QUICK * quick, _TIMES_THE_MEDIAN * median, median + _LEAST_EXTRA_MS)
+    median, tail_from, p99 = np.quantile(felt, [0.5, 1 - _TAIL, 0.99]).tolist()
+    slow_from = max(_TIMES_THE_MEDIAN * median, median + _LEAST_EXTRA_MS)
     if felt[felt >= p99].mean() < slow_from:
         return None
     slow, in_tail, parts = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from), split(run, step_ms)
