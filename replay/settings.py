@@ -115,7 +115,7 @@ class Settings:
     salt: str | None = _field(None, Role.WORK, _REQUESTS, "TEXT", "Put TEXT before each conversation.")
     fresh_cache: bool = _field(False, Role.WORK)
     warmup: int = _field(
-        0, Role.CLIENT, _REQUESTS, "N", "First send N other prompts, outside all figures.", least=0, most=10**6
+        0, Role.CLIENT, _REQUESTS, "N", "First send N other prompts, outside all figures.", least=0, most=10**5
     )
     save_text: bool = _field(False, Role.CLIENT, _REQUESTS, "", "Store the generated text.")
     engine: str | None = _field(None, Role.SETUP, _SERVER, "NAME", f"{', '.join(ENGINES)}. Default: detected.")

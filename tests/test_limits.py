@@ -16,7 +16,7 @@ from tests.support import COMMAND, cli, environment
         (["--workers", 10000], "from 1 to 4,096"),
         (["--workers", 4000], "on this machine"),
         (["--concurrency", "9" * 24], "1,000,000,000"),
-        (["--warmup", 10**9], "1,000,000"),
+        (["--warmup", 10**6], "to 100,000"),
         (["--extra-body", f'{{"seed": {10**26}}}'], "64 bits"),
         (["--extra-body", '{"a": ' + "[" * 900 + "]" * 900 + "}"], "64 levels"),
         (["--extra-body", '{"n": 4}'], "`n`"),

@@ -104,6 +104,10 @@ def _gate(report: "Report", least: float) -> None:
     met = f"{percent(report.figures.attainment)} of the requests met {report.slo}, and {least * 100:.10g}% must"
     if report.findings.has(Code.PARTIAL):
         raise ReplayError(f"The gate failed: the run was cut short. Until then, {met}.")
+    if report.slo_unjudged:
+        raise ReplayError(
+            "The gate failed: no reply has a TPOT, so the limit on it cannot be judged. Limit e2e instead."
+        )
     if round(report.figures.attainment or 0, 12) < least:
         raise ReplayError(f"The gate failed: {met}.")
     say(f"The gate passed: {met}.")

@@ -1,11 +1,9 @@
 """A diff as tables, and those in the terminal."""
 
-from dataclasses import replace
-
 from replay.analyze.diff import MOST_RUNS_NEEDED, Change, Diff, Gate, State, Verdict
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 from replay.render.report import cache_line, describe, errors_table
-from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number
+from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number, percent
 from replay.render.terminal import print_caveats, print_line, print_table
 
 _USUAL_LATENCIES = Latency.TTFT, Latency.TTFA, Latency.TPOT, Latency.ITL, Latency.E2E, Latency.SESSION
@@ -29,14 +27,14 @@ def print_diff(diff: Diff) -> None:
 
 
 def facts(diff: Diff) -> dict[str, str]:
-    lines, kind = {}, "input" if Rate.INPUT in diff.telling else "output"
+    lines = {}
     for side in diff.a, diff.b:
-        totals, (hit, ideal) = side.totals, side.hit_rates
-        tokens = totals.total_input_tokens if kind == "input" else totals.total_output_tokens
-        cache = replace(side.runs[0].figures, cache_hit_rate=hit, ideal_cache_hit_rate=ideal)
+        totals = side.totals
+        output = "" if Rate.INPUT in diff.telling else f" and {totals.total_output_tokens:,} output"
+        tokens = f"{totals.total_input_tokens:,} input{output}"
         run = describe(side.path, len(side.runs), side.findings.metadata.settings)
-        lines[side.label] = f"{run}: {totals.completed:,} ok, {totals.failed:,} failed, {tokens:,} {kind} tokens"
-        lines[f"Cache {side.label}"] = cache_line(cache, side.findings.cache)
+        lines[side.label] = f"{run}: {totals.completed:,} ok, {totals.failed:,} failed, {tokens} tokens"
+        lines[f"Cache {side.label}"] = cache_line(*side.hit_rates, side.findings.cache)
     lines = dict(sorted(lines.items()))
     if (pairs := diff.pairs) and pairs.outputs_compared:
         lines["Outputs"] = f"{pairs.outputs_differ:,} of {pairs.outputs_compared:,} differ"
@@ -91,7 +89,7 @@ def metrics_table(diff: Diff) -> Table:
 
 def detail_tables(diff: Diff) -> list[Table]:
     phases = [[phase.label, number(a), number(b), f"{b - a:+z,.0f}"] for phase, (a, b) in diff.phases.items()]
-    tables = [Table("Where a conversation's time went (mean, ms)", ["", "A", "B", "B - A"], phases)]
+    tables = [Table("Where a conversation's time went (mean, ms)", ["", "A", "B", "B - A"], phases), _cache_table(diff)]
     if pairs := diff.pairs:
         known = [latency for latency in pairs.a if LatencyMetric("mean", latency) in diff.telling]
         where = [
@@ -116,6 +114,16 @@ def detail_tables(diff: Diff) -> list[Table]:
         tables.append(Table("Requests that moved most, ms", header, movers, ()))
     tables += [errors_table(f"Failures of {side.label}", side.findings.errors) for side in (diff.a, diff.b)]
     return [table for table in tables if table.rows]
+
+
+def _cache_table(diff: Diff) -> Table:
+    a, b = diff.a.hit_rates_by_turn, diff.b.hit_rates_by_turn
+    rows = [
+        [turn, *map(percent, (a[turn].cache_hit_rate, b[turn].cache_hit_rate, a[turn].ideal_cache_hit_rate))]
+        for turn in a
+        if turn in b and (a[turn].cache_hit_rate, b[turn].cache_hit_rate) != (None, None)
+    ]
+    return Table("Cache hit rate by turn", ["turn", "A", "B", "ideal"], rows)
 
 
 def _count(tokens: int | None) -> str:

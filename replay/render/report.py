@@ -80,15 +80,14 @@ def totals(report: Report) -> dict[str, str]:
     if report.slo:
         lines["Goodput"] = f"{rates[Rate.GOODPUT]} requests/s; {percent(figures.attainment)} met {report.slo}"
     if has_output or figures.cache_hit_rate is not None:
-        lines["Cache"] = cache_line(figures, report.findings.cache)
+        lines["Cache"] = cache_line(figures.cache_hit_rate, figures.ideal_cache_hit_rate, report.findings.cache)
     if total_ms := sum(report.phases.values()):
         shares = (f"{ms / total_ms:.0%} {name}" for name, ms in phases(report).items() if ms >= total_ms / 200)
         lines["Sessions"] = f"{number(total_ms / 1e3)} s on average: {', '.join(shares)}"
     return lines
 
 
-def cache_line(figures: Figures, state: CacheState) -> str:
-    hit, ideal = figures.cache_hit_rate, figures.ideal_cache_hit_rate
+def cache_line(hit: float | None, ideal: float | None, state: CacheState) -> str:
     found = "hit rate not reported" if hit is None else f"{percent(hit)} of prompt tokens hit"
     return f"{found}{'' if ideal is None else f' (ideal {percent(ideal)})'}{_CACHE_STATES[state]}"
 

@@ -90,6 +90,8 @@ def sweep(study: Study, ladder: Ladder) -> Sweep:
         if not goal:
             steps.append(Step(value, report))
             continue
+        if report.slo_unjudged:
+            raise InputError(f"No reply of {report.path} has a TPOT, so --slo cannot be judged. Limit e2e instead.")
         course = read_course(report, goal.slo)
         steps.append(Step(value, report, verdict(course, goal)))
         if axis is Axis.RATE:

@@ -65,6 +65,7 @@ class Reply:
     first_answer_ns = 0
     kept: Any = None  # the decoder's own, from one event to the next
     _first_bytes = 0
+    _early_blanks = 0  # events with no text before the first that had some
     _finish_ns = 0  # of an event that held the finish reason and no text
     _blank_ns: list[int] | None = None  # of the other events with no text, after the first that had some
     _parser: EventParser | None = None  # made for the first chunk that is not plain
@@ -86,10 +87,15 @@ class Reply:
 
     @property
     def first_chunk_tokens(self) -> int | None:
-        """Where events held several tokens, the first one's part of them, going by its part of the text."""
+        """Where there were more tokens than events, how many had come by the first: those of the events with no text
+        before it, if they are just what the count misses, or else its part of the text."""
         tokens = self.usage.output_tokens or 0
         if not 0 < len(self.chunk_ns) < tokens:
             return None
+        missing = tokens - len(self.chunk_ns)
+        blanks_explain_it = -1 <= missing - self._early_blanks <= _STRAY_TOKENS  # one may be the role's
+        if missing > _STRAY_TOKENS and blanks_explain_it and not self.usage.reasoning_tokens:
+            return min(missing, self._early_blanks) + 1
         return max(round(tokens * self._first_bytes / len(self.text)), 1)
 
     def feed(self, chunk: bytes, at_ns: int) -> bool:
@@ -113,6 +119,8 @@ class Reply:
                     self.first_answer_ns = at_ns if self.answering else 0
             elif output is not None and self.chunk_ns:
                 had_output |= self._note_blank(at_ns)
+            elif output is not None:
+                self._early_blanks += 1
         return followed or (had_output and parser is not None and not parser.at_rest)
 
     def feed_plain(self, chunks: list[bytes], at_ns: list[int]) -> list[int] | None:

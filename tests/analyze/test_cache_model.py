@@ -104,3 +104,17 @@ def test_a_trace_past_the_limit_is_modelled_up_to_it_and_says_so(tmp_path, monke
         compiled(tmp_path / "t", {"prefix_tokens": 64, "input_tokens": 64, "output_tokens": 1}, n=30)
     )
     assert found.cache_curve[-1].hit_rate == 0.45 and "only the first 10 of 30" in found.notes[0]
+
+
+def test_tool_definitions_count_as_reused_in_the_cache_and_not_in_the_reuse_of_text(tmp_path):
+    tools = [{"type": "function", "function": {"name": "look", "description": "word " * 150}}]
+    system = {"role": "system", "content": "rule " * 600}
+    bodies = (
+        {"messages": [system, {"role": "user", "content": f"ask{i} " * 200}], "tools": tools, "max_tokens": 4}
+        for i in range(40)
+    )
+    (tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    trace = compiled(tmp_path / "t", {"source": str(tmp_path / "calls.jsonl")})
+    found = describe_workload(trace, cache_tokens=10**6)
+    assert found.prefix_reuse == approx(39 / 40 * 600 / 800)
+    assert found.cache_hit_rate == approx(39 / 40 * (1 - 200 / trace.prompt_tokens()[0]), abs=0.02)

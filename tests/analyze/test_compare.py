@@ -7,7 +7,7 @@ from pytest import approx
 
 import replay
 from replay.analyze.compare.trend import step_places
-from tests.analyze.results import row, varied, write
+from tests.analyze.results import row, varied, whole, write
 from tests.support import cli
 
 DAY_NS = 86_400 * 10**9
@@ -116,3 +116,10 @@ def test_dated_runs_show_where_they_stepped(tmp_path, as_folder):
 def test_steps_are_found_in_noise_and_one_odd_run_is_none(levels, places):
     series = (np.log(levels) + np.random.default_rng(seed).normal(0, 0.02, len(levels)) for seed in range(100))
     assert sum(step_places(logs, 0.0125) == places for logs in series) >= 95
+
+
+def test_a_limit_on_tpot_is_not_met_by_replies_that_have_none(tmp_path):
+    result = write(tmp_path / "unstreamed.parquet", [whole(i, 5000, 20) for i in range(30)])
+    found = compare(result, "--slo", "tpot=20ms")
+    assert found["best"] is None and found["configurations"][0]["points"][0]["meets_slo"] is None
+    assert "cannot be judged" in cli("report", result, "--slo", "tpot=20ms", "--attainment", "99%", expect=1).stderr

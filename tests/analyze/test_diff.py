@@ -251,6 +251,7 @@ def conversations(count, ttft, gap, lost=()):
     [
         (30, 520, 20, "Tasks finished 19% sooner on B, mostly before the first token."),
         (30, 860, 40, "Tasks finished 19% later on B, mostly in decoding."),
+        (30, 8800, 20, "Tasks finished in 5.1 times the time on B"),
         (8, 520, 20, "19% sooner on B, mostly before the first token, though they are too few for a verdict."),
     ],
 )
@@ -277,3 +278,24 @@ def test_each_side_has_its_hit_rate_beside_the_ideal(compare):
     document = compare(a, b)
     assert [document[side]["cache_hit_rate"] for side in "ab"] == [0.06, 0.6]
     assert document["a"]["ideal_cache_hit_rate"] == 0.6
+
+
+def test_the_hit_rate_is_given_by_turn_too(compare):
+    a, b = (
+        [
+            each | {"prefix_tokens": 30 * each["turn"], "cached_tokens": hit * each["turn"]}
+            for each in conversations(4, 100, 20)
+        ]
+        for hit in (30, 5)
+    )
+    assert compare(a, b)["b"]["by_turn"]["2"] == {"cache_hit_rate": 0.1, "ideal_cache_hit_rate": 0.6}
+
+
+def test_where_there_is_too_little_to_tell_nothing_else_is_claimed(compare):
+    assert compare(conversations(2, 10, 1), conversations(2, 9000, 1))["conclusion"].endswith("on both sides.")
+
+
+@pytest.mark.parametrize(("counted", "told"), [(205, True), (134, False)])
+def test_it_says_when_one_server_counted_other_prompts_than_the_other(compare, counted, told):
+    a, b = ([row(i, input_tokens=128, server_input_tokens=tokens) for i in range(5)] for tokens in (128, counted))
+    assert any("more prompt tokens" in note for note in compare(a, b)["notes"]) == told

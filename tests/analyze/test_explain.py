@@ -187,3 +187,9 @@ def test_the_simulated_servers_cache_is_found_with_requests_side_by_side(trace, 
     with simulated_server(cache_tokens=4096, step_ms=0.5, prefill_ms=0) as url:
         replay.run_trace(trace, tmp_path / "r", url=url, concurrency=3)
     assert explain(tmp_path / "r").cache.tokens == approx(4096, rel=0.15)
+
+
+def test_a_replica_that_does_not_count_its_hits_is_left_out_of_the_fit(explained, trace):
+    replicas = {"url": "http://counts"}, {"url": "http://silent", "cached_tokens": None}
+    found = explained(each | replicas[i % 2] for i, each in enumerate(cached_by(trace, 4000, 2)))
+    assert found["effective_cache_tokens"] == approx(4000, rel=0.1)

@@ -286,3 +286,12 @@ def test_a_replica_that_stands_out_is_named(report, odd_one, said):
 def test_replicas_that_differ_by_chance_are_not_named(report):
     for seed in range(10):
         assert report(fleet(seed, lambda i, ttft: row(i, ttft=ttft))[: 20 + 30 * seed])["warnings"] == []
+
+
+def test_a_replica_that_reports_no_cached_tokens_does_not_lower_the_hit_rate(report):
+    summary = report(
+        [row(i, url=f"http://r{i % 2}", prefix_tokens=60, cached_tokens=(60, None)[i % 2]) for i in range(20)]
+    )
+    assert summary["cache_hit_rate"] == summary["by_url"]["http://r0"]["cache_hit_rate"] == 0.6
+    assert summary["steady"]["cache_hit_rate"] is None
+    assert any(note.startswith("http://r1 gave no `cached_tokens`") for note in summary["notes"])

@@ -199,3 +199,10 @@ def test_a_reply_of_no_tokens_misses_the_slo(tmp_path):
 )
 def test_what_stood_between_the_server_and_the_stamps_is_noted(tmp_path, client, said):
     assert said in summarize(write(tmp_path / "r", run(), {"client": client}))["notes"][0]
+
+
+def test_a_template_explains_longer_prompts_only_on_an_api_that_has_one(warnings):
+    longer = {"input_tokens": 128, "server_input_tokens": 205}
+    assert warnings(run(**longer)) == {}
+    assert list(warnings(run(**longer, endpoint="completions"))) == ["prompt_mismatch"]
+    assert list(warnings(run(**longer), settings={"endpoint": "completions"})) == ["prompt_mismatch"]

@@ -108,8 +108,8 @@ def test_v1_is_added_only_to_a_path_that_does_not_say_where_the_api_is(path):
 
 
 def test_the_context_check_allows_for_a_template_where_there_is_one(serve, trace_of, launch):
-    server, tight = serve(models=[{"id": "m", "max_model_len": 2048}]), trace_of(input_tokens=[2030, 10])
-    with pytest.raises(replay.InputError, match="template adds about") as refusal:
+    server, tight = serve(models=[{"id": "m", "max_model_len": 2048}]), trace_of(input_tokens=[2040, 10])
+    with pytest.raises(replay.InputError, match="template adds 8 or more") as refusal:
         launch(server, tight)
     _, *command = shlex.split(str(refusal.value).splitlines()[-1])
     cli(*command)
@@ -117,7 +117,7 @@ def test_the_context_check_allows_for_a_template_where_there_is_one(serve, trace
     for fitting in ({"endpoint": "completions"}, {"engine": "sim"}, {"endpoint": "embeddings"}):
         launch(server, tight, **fitting)
         assert not any("nearly fill" in note for note in launch.notes)
-    launch(server, trace_of(1, input_tokens=1990))
+    launch(server, trace_of(1, input_tokens=2035))  # which does fit in ChatML
     assert any("nearly fill" in note for note in launch.notes)
 
 
@@ -209,3 +209,10 @@ def test_secrets_at_any_depth_are_hidden_and_a_cache_key_is_kept(serve, launch, 
     stored = made.metadata()
     assert "SECRET" not in json.dumps(stored) + made.server.route.target.scrub(json.dumps(hidden))
     assert plain.items() <= stored["settings"]["extra_body"].items()
+
+
+@pytest.mark.parametrize(("endpoint", "told"), [("chat", False), ("responses", True), ("messages", True)])
+def test_a_speakers_name_that_the_api_cannot_carry_is_not_dropped_silently(serve, trace_of, launch, endpoint, told):
+    named = trace_of(messages=[[{"role": "user", "content": "hello", "extra": '{"name": "Ann"}'}]])
+    launch(serve(), named, endpoint=endpoint)
+    assert any("`name`" in note for note in launch.notes) == told

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from replay.sim.child import simulated_server
+from tests.mock import DONE, delta, usage
 from tests.support import COMMAND, cli, environment
 
 
@@ -155,3 +156,8 @@ def test_embeddings_are_swept_and_diffed_by_latency_and_input_tokens(sweep, trac
         assert sweep(trace, url, "--rate", "50", "--slo", "e2e=1min")["levels"][0]["slo_attainment"] == 1
     for shown in cli("diff", *sorted(out.glob("*.parquet"))).stdout, cli("compare", out).stdout:
         assert "E2E" in shown and "input" in shown and not any(word in shown for word in ("TTFT", "TPOT", "output"))
+
+
+def test_no_level_is_said_to_meet_a_limit_on_tpot_when_replies_have_none(serve, sweep, trace_of):
+    server = serve(lambda exchange: exchange.play(delta("length", content=" x x x") + usage(3) + DONE))
+    assert "cannot be judged" in sweep(trace_of(3), server, "--rate", 50, "--slo", "tpot=1ms", expect=2)

@@ -30,6 +30,8 @@ def prompts_in(trace: TraceFile) -> Prompts:
     )
     by_text = np.rint(lengths[parents] * same / np.maximum(characters[parents], 1))
     counted = trace.integers("prefix_tokens")[: len(found)]  # exact, unless the file was made or edited elsewhere
+    tools = lengths - trace.integers("input_tokens")[: len(found)]  # which that count leaves out
+    counted = counted + np.minimum(tools, tools[parents])
     shared = np.where(abs(counted - by_text) < by_text / 3, counted, np.minimum(by_text, same))
     return Prompts(parents, shared, lengths, replies)
 

@@ -32,7 +32,7 @@ class Prompts:
     columns = ("extra", "model", "endpoint")
 
     def __init__(self, run: RunMetadata, file: TraceFile) -> None:
-        self._file = file
+        self._file, self._endpoint = file, run.settings.endpoint
         salt, body = run.settings.salt, run.settings.extra_body
         self._run_tokens = len((salt or "").encode()) + _most_tokens(json.dumps(body) if body else None)
         self._run_tokens += _PASS_TOKENS * bool(run.settings.load.loop)
@@ -49,7 +49,8 @@ class Prompts:
         fields = np.maximum(fields, _TOOLS_PREAMBLE_TOKENS * (tools > 0) + _TOOLS_GROWTH * tools)
         fields[rows.outputless] = np.inf  # each text has marks of its own, and a query is read once a document
         added, slack = theirs - ours, ours * _SLACK + _SLACK_TOKENS
-        most = TEMPLATE_TOKENS + TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
+        bare = self._endpoint == "completions" if self._endpoint else rows.among("endpoint", "completions")
+        most = np.where(bare, 0, TEMPLATE_TOKENS) + TOKENS_A_TURN * rows["turn"] + fields + self._run_tokens + slack
         found = {"counted": counted, "fewer": added < -slack, "more": added > most}
         found |= {"ours": ours + tools, "theirs": theirs}
         self._counts.update({name: int(values[counted].sum()) for name, values in found.items()})

@@ -10,7 +10,7 @@ from replay.analyze.caveats import Caveat, Code
 from replay.trace.metadata import RunMetadata
 
 _OFTEN = 0.1  # of the replies
-_PACKED = 1.5  # tokens an event
+_PACKED = 1.1  # tokens an event
 
 
 class Replies:

@@ -116,7 +116,8 @@ def _meets(runs: list[Report], goal: Goal) -> bool | None:
         return met if run.figures.completed else False
 
     verdicts = list(map(meets, runs))
-    return False if False in verdicts else None if None in verdicts else True
+    unknown = None in verdicts or any(run.slo_unjudged for run in runs)
+    return False if False in verdicts else None if unknown else True
 
 
 def _trends(points: list[Point], tokens: Rate) -> list[Trend]:

@@ -118,6 +118,8 @@ def _choice(comparison: Comparison) -> Iterator[str]:
 def _notes(comparison: Comparison) -> Iterator[str]:
     if not comparison.gpus_known:
         yield "Each configuration counts as one GPU; --gpus gives the true numbers."
+    if names := [name for name, own in comparison.configurations.items() if own[0].runs[0].slo_unjudged]:
+        yield f"No reply of {', '.join(names)} has a TPOT, so the limit on it cannot be judged. Limit e2e instead."
     if not comparison.goal:
         yield "With no --slo, the heaviest load usually wins, however slow it is for each user."
     elif names := [point.name for point in comparison.ranking if point is comparison.configurations[point.name][-1]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from replay.analyze.caveats import Caveat
+from replay.analyze.caveats import Caveat, Code
 from replay.analyze.diff.gate import Gate, State
 from replay.analyze.diff.pairs import Pairs
 from replay.analyze.diff.side import FEWEST_ROWS, Side
@@ -15,6 +15,7 @@ from replay.analyze.sessions import Phase
 from replay.analyze.slo import Slo
 
 _TWINS = {Latency.TTFA: Latency.TTFT, Latency.SESSION: Latency.E2E}  # equal, without reasoning and without turns
+_OTHER_PROMPTS = 0.1  # a salt changes the count by less
 _WHERE = {
     Phase.THINKING: "between requests",
     Phase.WAITING: "in waiting to be sent",
@@ -119,6 +120,7 @@ def _findings(diff: Diff) -> Iterator[str]:
         yield f"{'B is' if repeated else f'In {these}, B was'} {', but '.join(claims)}."
     elif all(each.low is None for each in changes.values() if each.headline):
         yield f"There is too little to tell: a verdict needs {FEWEST_ROWS} requests that succeeded on both sides."
+        return
     elif clear:  # or the table would contradict this sentence
         where = "" if repeated else f" in {these}"
         yield f"No headline metric clearly differs{where}, but see {_listed([metric.label for metric in clear][:3])}."
@@ -140,8 +142,9 @@ def _tasks_finding(diff: Diff) -> Iterator[str]:
     most = max(gains, key=gains.__getitem__)
     is_clear = gains[most] > sum(gains.values()) / 2 and diff.changes[LatencyMetric("median", Latency.TTFT)].headline
     finish = "finish" if diff.method is Method.WELCH and is_sure else "finished"
+    by = f"{abs(each.change):.0%} {'later' if each.change > 0 else 'sooner'}"
     yield (
-        f"Tasks {finish} {abs(each.change):.0%} {'later' if each.change > 0 else 'sooner'} on B"
+        f"Tasks {finish} {by if each.change < 1 else f'in {1 + each.change:,.1f} times the time'} on B"
         f"{f', mostly {_WHERE[most]}' * is_clear}{', though they are too few for a verdict' * is_too_few}."
     )
 
@@ -167,5 +170,11 @@ def _notes(diff: Diff) -> Iterator[str]:
         yield "The sides share no set of successful requests to pair, so each side's figures are over its own."
     elif any(run.report.figures.completed != diff.pairs.count for side in sides for run in side.runs):
         yield f"Latencies are over the {diff.pairs.count:,} requests that succeeded in every run of both sides."
+    comparable = diff.pairs and not {each.code for each in diff.warnings} & {Difference.REQUESTS, Code.NO_USAGE}
+    if comparable and abs(more := diff.b.compared_tokens_in / diff.a.compared_tokens_in - 1) > _OTHER_PROMPTS:
+        yield (
+            f"For the same requests B counted {abs(more):.0%} {'more' if more > 0 else 'fewer'} prompt tokens than A. "
+            "Another chat template or tokenizer is other prefill work, which moves TTFT."
+        )
     for note in dict.fromkeys(diff.a.findings.notes + diff.b.findings.notes):
         yield f"{' and '.join(side.label for side in sides if note in side.findings.notes)}: {note}"

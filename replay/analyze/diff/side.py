@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from replay.analyze.diff.statistics import BLOCKS, geometric_mean
 from replay.analyze.diff.tasks import Tasks
 from replay.analyze.distribution import QUANTILES, statistics_of
 from replay.analyze.metrics import Integers, Latency, Metric, Rate
-from replay.analyze.report import Figures, Findings, Report, latencies_of, pooled
+from replay.analyze.report import Figures, Findings, Grouping, Report, latencies_of, pooled
 from replay.analyze.requests import Requests
 from replay.analyze.sessions import Phase
 from replay.trace.outcome import Status
@@ -27,6 +27,17 @@ class Totals(NamedTuple):
     failed: int
     total_input_tokens: int
     total_output_tokens: int
+
+
+class HitRates(NamedTuple):
+    cache_hit_rate: float | None
+    ideal_cache_hit_rate: float | None
+
+    @classmethod
+    def of(cls, runs: list[Figures]) -> Self:
+        """Each is the mean of the runs', if all have one."""
+        shares = ([getattr(run, name) for run in runs] for name in cls._fields)
+        return cls(*(None if None in each else fmean(each) for each in shares))
 
 
 @dataclass(frozen=True)
@@ -94,14 +105,18 @@ class Side:
         return {phase: round(fmean(each[phase] for each in known), 6) for phase in Phase if known}
 
     @property
-    def hit_rates(self) -> tuple[float | None, float | None]:
-        """The prefix cache's, and the trace's ideal."""
+    def compared_tokens_in(self) -> float:
+        """In its first run; at least 1."""
+        return max(float(self.runs[0].requests.records["tokens_in"][self.runs[0].compared].sum()), 1)
 
-        def mean(shares: list[float | None]) -> float | None:
-            return None if None in shares else fmean(share or 0 for share in shares)
+    @property
+    def hit_rates(self) -> HitRates:
+        return HitRates.of([run.report.figures for run in self.runs])
 
-        figures = [run.figures for run in self.runs]
-        return mean([each.cache_hit_rate for each in figures]), mean([each.ideal_cache_hit_rate for each in figures])
+    @property
+    def hit_rates_by_turn(self) -> dict[str, HitRates]:
+        runs = [run.report.groups[Grouping.TURN] for run in self.runs]
+        return {turn: HitRates.of([each[turn] for each in runs if turn in each]) for turn in runs[0]}
 
     def runs_for_an_interval(self, metric: Metric) -> int:
         return math.ceil(FEWEST_ROWS / max(self.runs[0].samples(metric), 1))
@@ -130,5 +145,6 @@ class Side:
 
     def as_json(self) -> dict[str, Any]:
         paths = [run.report.path for run in self.runs]
-        cache = dict(zip(("cache_hit_rate", "ideal_cache_hit_rate"), self.hit_rates, strict=True))
+        by_turn = {turn: each._asdict() for turn, each in self.hit_rates_by_turn.items()}
+        cache = {**self.hit_rates._asdict(), "by_turn": by_turn}
         return {"path": self.path, "runs": paths, **self.totals._asdict(), **cache, **self.findings.as_json()}

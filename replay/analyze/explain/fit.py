@@ -50,7 +50,8 @@ def fit_cache(file: TraceFile, run: Timings) -> CacheFit:
         prompts = prompts_in(file.first_pass())  # each pass of a loop has prompts of its own
     except InputError as error:  # an edit has removed rows that others build on
         return CacheFit(Finding.NO_PROMPTS, notes=[spell(error.message, as_flag)])
-    run = run[run.rows < len(prompts.lengths)]
+    reporting = np.isin(run.server, run.server[run.cached >= 0])
+    run = run[reporting & (run.rows < len(prompts.lengths))]
     lengths, replies, cached, sent, first = np.zeros((5, len(prompts.lengths)))
     lengths[:] = prompts.lengths
     lengths[run.rows], replies[run.rows], sent[run.rows], first[run.rows] = run.tokens, run.replied, run.sent, run.first

@@ -9,7 +9,7 @@ from replay.analyze.batch import METRIC_COLUMNS, Batch, read_batches
 from replay.analyze.metrics import MS, Floats, Integers, Mask
 from replay.trace.read import TraceFile
 
-_COLUMNS = ("request_id", "prefix_tokens", "tool_tokens", "cached_tokens", "stamp_error_ns")
+_COLUMNS = ("request_id", "stamp_error_ns")
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ def _timings(batch: Batch, rows: Integers, server: Integers) -> Timings:
     due, sent, first, end = (batch[f"{name}_ns"] / MS for name in ("scheduled", "sent", "first_token", "end"))
     lag, read_late = np.nan_to_num(batch.lag), np.nan_to_num(batch["stamp_error_ns"]) / MS
     tokens, cached = batch.tokens_in, batch["cached_tokens"]
-    own_count = np.maximum(np.nan_to_num(batch["input_tokens"]) + np.nan_to_num(batch["tool_tokens"]), 1)
-    reusable = tokens * np.minimum(np.nan_to_num(batch["prefix_tokens"]) / own_count, 1)  # in the server's tokens
+    length, prefix, tools = (np.nan_to_num(batch[f"{name}_tokens"]) for name in ("input", "prefix", "tool"))
+    tools = np.clip(tokens - length, 0, tools)  # as far as the server counted them; they come before any prefix
+    reusable = tokens * np.minimum((prefix + tools * (prefix > 0)) / np.maximum(length + tools, 1), 1)
     uncached = np.maximum(tokens - np.where(np.isnan(cached), reusable, cached), 1)
     times = np.fmin(due, sent), sent, first, np.fmax(end, first), lag, read_late, batch.tpot, *_longest_gaps(batch)
     return Timings(

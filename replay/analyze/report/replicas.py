@@ -1,12 +1,15 @@
-"""`uneven_replicas`: one server of a fleet is clearly worse than its peers, which the pooled figures hide."""
+"""What a fleet's pooled figures hide: a replica that is clearly worse than its peers, or that says less than they."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.metrics import Latency
 from replay.analyze.report.figures import Figures
+from replay.analyze.report.groups import Grouping
+from replay.analyze.report.measure import Groups, Steady
 
 _WORSE = 1.3  # times the typical peer's figure
 _LEAST_MS = {Latency.TTFT: 5, Latency.TPOT: 1, Latency.E2E: 5}  # a smaller difference is a machine's jitter
@@ -26,6 +29,27 @@ def replica_warnings(replicas: Mapping[str, Figures]) -> list[Caveat]:
         return []
     advice = "The run's figures pool all replicas, and so describe none of them. Look at that server."
     return [Caveat(Code.UNEVEN_REPLICAS, f"{' '.join(found)} {advice}")]
+
+
+def silent_on_cache(replicas: Mapping[str, Figures]) -> list[str]:
+    """The replicas that gave no `cached_tokens`, if others did."""
+    silent = [url for url, figures in replicas.items() if figures.completed and figures.cache_hit_rate is None]
+    return silent if any(figures.cache_hit_rate is not None for figures in replicas.values()) else []
+
+
+def with_known_hit_rates(
+    whole: Figures, steady: Steady | None, groups: Groups
+) -> tuple[Figures, Steady | None, Groups]:
+    """A silent replica's prompts are no misses. The run gets the others' hit rate, and a part that mixes them none."""
+    replicas = groups[Grouping.URL]
+    if not silent_on_cache(replicas):
+        return whole, steady, groups
+    known = [(each.cache_hit_rate, each.input_tokens) for each in replicas.values() if each.cache_hit_rate is not None]
+    hit_rate = sum(rate * tokens for rate, tokens in known) / sum(tokens for _, tokens in known)
+    unknown = partial(replace, cache_hit_rate=None)
+    parts = {kind: {name: unknown(each) for name, each in own.items()} for kind, own in groups.items()}
+    steady = steady and replace(steady, figures=unknown(steady.figures))
+    return replace(whole, cache_hit_rate=hit_rate), steady, parts | {Grouping.URL: replicas}
 
 
 def _faults(replicas: Mapping[str, Figures]) -> Iterator[str]:

@@ -20,7 +20,7 @@ from replay.analyze.report.figures import Figures
 from replay.analyze.report.findings import Findings, pooled
 from replay.analyze.report.groups import Grouping, Layout, lay_out
 from replay.analyze.report.measure import Groups, Steady, measure
-from replay.analyze.report.replicas import replica_warnings
+from replay.analyze.report.replicas import replica_warnings, silent_on_cache, with_known_hit_rates
 from replay.analyze.runs import open_runs, shared_workload
 from replay.analyze.sessions import Phase, session_times
 from replay.analyze.slo import Slo
@@ -40,6 +40,12 @@ class Report:
     arrival_rate: float
     findings: Findings
     runs: Sequence["Report"] = ()  # of a folder, whose own figures pool them
+
+    @property
+    def slo_unjudged(self) -> bool:
+        """It limits TPOT, and replies had several tokens, yet none has a TPOT."""
+        several_tokens = self.figures.output_tokens > self.figures.completed
+        return bool(self.slo and self.slo.tpot_ms) and several_tokens and not self.figures.has(Latency.TPOT)
 
     def as_json(self) -> dict[str, Any]:
         steady = self.steady
@@ -82,7 +88,7 @@ def report_on(
         return run_report(files[0], slo, layouts[0], quantiles)
     notes = shared_workload(files).notes
     runs = [run_report(file, slo, layout, quantiles) for file, layout in zip(files, layouts, strict=True)]
-    figures, steady, groups = measure(files, layouts, slo, quantiles)
+    figures, steady, groups = with_known_hit_rates(*measure(files, layouts, slo, quantiles))
     phases, _ = _add_sessions(figures, files, layouts[0], quantiles)
     findings = pooled(runs)
     findings = replace(findings, notes=notes + findings.notes)
@@ -96,7 +102,8 @@ def run_report(
     missing_load = shortfalls(file, run, layout.has_turns)
     outcomes, cache, lateness, replies = Outcomes(run), Cache(run), Lateness(run), Replies(run)
     prompts = Prompts(run, file)
-    figures, steady, groups = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
+    measured = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
+    figures, steady, groups = with_known_hit_rates(*measured)
     phases, session_notes = _add_sessions(figures, [file], layout, quantiles)
     warnings = [
         *outcomes.warnings(),
@@ -119,7 +126,7 @@ def run_report(
             *lateness.notes(),
             *replies.notes(),
             *session_notes,
-            *_missing_figures(figures, slo),
+            *_missing_figures(figures, groups, slo),
         ],
     )
     return Report(str(file.path), slo, figures, steady, groups, phases, layout.arrival_rate, findings)
@@ -149,7 +156,9 @@ def _add_sessions(
     return phases, [note] if left_out else []
 
 
-def _missing_figures(figures: Figures, slo: Slo | None) -> Iterator[str]:
+def _missing_figures(figures: Figures, groups: Groups, slo: Slo | None) -> Iterator[str]:
+    if silent := silent_on_cache(groups[Grouping.URL]):
+        yield f"{', '.join(silent)} gave no `cached_tokens`, so the hit rate is that of the other replicas."
     first_tokens, answers = (figures.latencies[each].count for each in (Latency.TTFT, Latency.TTFA))
     if 0 < answers < first_tokens:
         yield f"{first_tokens - answers:,} of {first_tokens:,} replies were all reasoning, so TTFA leaves them out."

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from replay.errors import setting
 from replay.run.plan.preflight import Server
 from replay.settings import PROMPT_FIELDS, Settings
-from replay.trace.rows import Message, Request
-from replay.wire import Api, BodyOptions, build_body
+from replay.trace.read import TraceFile
+from replay.trace.rows import Message, Request, requests_in
+from replay.wire import Api, BodyOptions, api_of, build_body
 from replay.wire.engines import Engine
 
 _ANY_LENGTH = 1_234_567  # stands for a row's own in a sample body
@@ -55,13 +58,24 @@ def unforced_apis(apis: list[Api], options: BodyOptions) -> list[str]:
     ]
 
 
+def lost_names(trace: TraceFile, options: BodyOptions, apis: list[Api]) -> Iterator[str]:
+    """Only chat can name a speaker. A tool's result needs no name, as its call has one."""
+    if all(api.name == "chat" or not api.generates for api in apis):
+        return
+    for request in (each for batch in trace.batches(trace.request_columns) for each in requests_in(batch)):
+        extras = (message.extra for message in request.messages if message.extra and message.role != "tool")
+        api = api_of(request, options)
+        if api.name != "chat" and any(msgspec.json.decode(extra).get("name") for extra in extras):
+            yield f"The {api.name} API has no place for a message's `name`, so the names in this trace are left out."
+            return
+
+
 def server_caveats(server: Server, body: BodyOptions, settings: Settings, apis: list[Api]) -> Iterator[str]:
     engine, fresh, salt = server.engine, setting("fresh_cache"), setting("salt", "TEXT")
     if server.assumed and any(api.generates for api in apis):
         forcing = sorted({name for api in apis for name in engine.forcing(api.name) if name in fields_sent(api, body)})
-        owner = f" (its `owned_by`, {server.owned_by}, does not settle that)" if server.owned_by else ""
-        follows = f"It is sent {' and '.join(forcing)} to force the length, and may ignore that. " if forcing else ""
-        yield f"The server's kind is assumed to be {engine.name}{owner}. {follows}{setting('engine')} names it."
+        follows = f", and to obey {' and '.join(forcing)}" if forcing else ""
+        yield f"The server is assumed to be {engine.name}{follows}; {setting('engine')} names it."
     if settings.force_length and (unforced := unforced_apis(apis, body)):
         where = f"{engine.name}'s {' or '.join(unforced)} API" if engine.forced_by else engine.name
         yield f"Output length cannot be forced on {where}: replies may end early (`length_mismatch`)."

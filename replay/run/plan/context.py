@@ -12,16 +12,17 @@ from replay.trace.read import TraceFile
 from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
 from replay.wire import APIS
 
-_LIKELY_SHARE = 3  # a usual template takes about a third of the most that one may
+_LEAST_TEMPLATE, _LEAST_A_TURN = 8, 4  # role marks alone, which nearly every template has
 _UNLIMITED = 2**62
 
 
 def check_context(trace: TraceFile, settings: Settings, server: Server, notify: Callable[[str], None]) -> None:
-    """Refuses requests that a usual template takes over the context, and names those that a long one would."""
+    """Refuses requests that even a short template takes over the context, and names those that a long one would."""
     if not server.contexts:
         return
     tokens = trace.prompt_tokens() + trace.integers("output_tokens")
-    template = TEMPLATE_TOKENS + TOKENS_A_TURN * trace.integers("turn")
+    turns = trace.integers("turn")
+    template = TEMPLATE_TOKENS + TOKENS_A_TURN * turns
     if (tokens + template).max() <= min(server.contexts.values()):
         return
     limits, templated = [], []
@@ -33,20 +34,21 @@ def check_context(trace: TraceFile, settings: Settings, server: Server, notify: 
             templated.append(api.name != "completions" and server.engine.has_template)
     contexts = np.minimum(limits, _UNLIMITED)
     template = np.minimum(template * templated, contexts // 4)
-    if (over := tokens + template // _LIKELY_SHARE > contexts).any():
+    least = np.minimum(_LEAST_TEMPLATE + _LEAST_A_TURN * turns, template)
+    if (over := tokens + least > contexts).any():
         context = int(contexts[over].min())
         room = context - int(template[contexts == context].max())
-        extra = template[over].max() // _LIKELY_SHARE
+        extra = least[over].max()
         source, fitting = (
             shlex.quote(str(path)) for path in (trace.path, trace.path.with_name(f"{trace.path.stem}-fits.parquet"))
         )
         raise InputError(
             f"{over.sum():,} of the {trace.num_rows:,} requests do not fit the server's context of {context:,} tokens: "
             f"the longest has {tokens[over].max():,}, prompt and reply"
-            + (f", and a chat template adds about {extra}" if extra else "")
+            + (f", and a chat template adds {extra} or more" if extra else "")
             + f" ({NO_CHECK}). If the text is generated, this scales every request to fit:\n"
             f"  replay convert {source} -o {fitting} --fit-context {context}\n"
             f"This keeps only those that fit:\n  replay convert {source} -o {fitting} --max-total-tokens {room}"
         )
     if close := (tokens + template > contexts).sum():
-        notify(f"{close:,} requests nearly fill the server's context. A long chat template would take them over it.")
+        notify(f"{close:,} requests nearly fill the server's context, and its chat template may take them over it.")

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from replay.errors import setting
-from replay.run.plan.bodies import body_options, cache_field, fields_sent, server_caveats, unforced_apis
+from replay.run.plan.bodies import body_options, cache_field, fields_sent, lost_names, server_caveats, unforced_apis
 from replay.run.plan.context import check_context
 from replay.run.plan.preflight import Server, identify_server
 from replay.run.plan.route import routes_of
@@ -105,6 +105,7 @@ def _caveats(launch: Launch) -> Iterator[str]:
         yield f"The first request is due only after {scan.first_ns / 1e9:,.0f} s, as the trace says."
     if settings.mark_cache and APIS["messages"] not in launch.apis:
         yield f"{setting('mark_cache')} changes nothing here: it is for {setting('endpoint', 'messages')}."
+    yield from lost_names(launch.trace, launch.replicas[0].body, launch.apis)
     if len({(each.engine.name, each.model) for each in launch.servers}) > 1:
         kinds = (
             each.route.target.scrub(f"{each.route.target.shown} is {each.engine.name} with {each.model}")
