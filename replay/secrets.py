@@ -14,7 +14,9 @@ _SECRET_NAME = re.compile(
 )
 _PLAIN_NAME = re.compile(r"(cache|routing|idempotency).?key|(eos|bos|pad|stop|end|start).?token", re.I)
 _SECRET_NUMBER_NAME = re.compile(r"secret|passw|api.?key", re.I)  # other numbers are budgets and token ids
-_SECRET_VALUE = re.compile(r"(Bearer|Basic) \S{8,}$|sk-[\w-]{16,}$|\w+://[^/@\s]*:[^/@\s]+@")
+_SECRET_VALUE = re.compile(
+    r"(Bearer|Basic) \S{8,}$|(sk-|hf_|ghp_|AIza)[\w-]{16,}$|\w+://([^/@\s]*:[^/@\s]+@|\S*[?&](api.?key|key|token)=)"
+)
 
 
 def is_secret(name: str) -> bool:

@@ -1,6 +1,6 @@
 """A diff as tables, and those in the terminal."""
 
-from replay.analyze.diff import MOST_RUNS_NEEDED, Change, Diff, Gate, State, Verdict
+from replay.analyze.diff import MOST_RUNS_NEEDED, Change, Diff, Gate, Reason, State, Verdict
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 from replay.render.report import cache_line, describe, errors_table
 from replay.render.table import NONE, WEAK, WEAK_NOTE, Table, change, number, percent
@@ -11,6 +11,11 @@ _USUAL: tuple[Metric, ...] = (
     *(LatencyMetric(statistic, latency) for latency in _USUAL_LATENCIES for statistic in ("mean", "median", "p99")),
     *(Rate.REQUESTS, Rate.INPUT, Rate.OUTPUT, Rate.GOODPUT),
 )
+_EXCUSES: dict[Reason | None, str] = {  # for an `unclear` beside an interval that looks clear
+    Reason.CLIENT: " (client)",
+    Reason.A_LOST: " (A lost more)",
+    Reason.B_LOST: " (B lost more)",
+}
 _UNITS: dict[Metric, str] = {rate: "req/s" if rate in (Rate.REQUESTS, Rate.GOODPUT) else "tok/s" for rate in Rate}
 
 
@@ -79,7 +84,7 @@ def metrics_table(diff: Diff) -> Table:
             f"{metric.label}{WEAK * each.weak}, {_UNITS.get(metric, 'ms')}",
             *(number(each.a), number(each.b), change(each.change)),
             NONE if each.low is None else f"{change(each.low)} to {change(each.high)}",
-            each.verdict,
+            each.verdict + _EXCUSES.get(each.reason, ""),
         ]
         for metric, each in changes.items()
     ]

@@ -87,15 +87,12 @@ class Reply:
 
     @property
     def first_chunk_tokens(self) -> int | None:
-        """Where there were more tokens than events, how many had come by the first: those of the events with no text
-        before it, if they are just what the count misses, or else its part of the text."""
+        """Where there were more tokens than events, how many had come by the first. As a rule, its part of the text."""
         tokens = self.usage.output_tokens or 0
         if not 0 < len(self.chunk_ns) < tokens:
             return None
-        missing = tokens - len(self.chunk_ns)
-        blanks_explain_it = -1 <= missing - self._early_blanks <= _STRAY_TOKENS  # one may be the role's
-        if missing > _STRAY_TOKENS and blanks_explain_it and not self.usage.reasoning_tokens:
-            return min(missing, self._early_blanks) + 1
+        if early := self._early_tokens(tokens - len(self.chunk_ns)):
+            return early + 1
         return max(round(tokens * self._first_bytes / len(self.text)), 1)
 
     def feed(self, chunk: bytes, at_ns: int) -> bool:
@@ -184,9 +181,16 @@ class Reply:
         """An event with no text is a token (a special one, or part of a character) or a sign of life. The server's
         count tells which: they were tokens if they are just what it misses."""
         missing = (self.usage.output_tokens or 0) - len(self.chunk_ns) - len(blank_ns)
+        missing -= self._early_tokens(missing)
         if 0 <= missing <= _STRAY_TOKENS:
             last_ns = [self._finish_ns] if missing and self._finish_ns else []
             self.chunk_ns = array("q", sorted([*self.chunk_ns, *blank_ns, *last_ns]))
+
+    def _early_tokens(self, missing: int) -> int:
+        """How many of the tokens that have no stamp came as events with no text before the first that had some."""
+        fit = -1 <= missing - self._early_blanks <= _STRAY_TOKENS  # one may have held only the role
+        are_tokens = fit and missing > _STRAY_TOKENS and not self.usage.reasoning_tokens
+        return min(missing, self._early_blanks) if are_tokens else 0
 
     def _check_ending(self) -> None:
         """A reason that we do not know is believed only if the reply is as long as asked."""

@@ -123,3 +123,15 @@ def test_a_limit_on_tpot_is_not_met_by_replies_that_have_none(tmp_path):
     found = compare(result, "--slo", "tpot=20ms")
     assert found["best"] is None and found["configurations"][0]["points"][0]["meets_slo"] is None
     assert "cannot be judged" in cli("report", result, "--slo", "tpot=20ms", "--attainment", "99%", expect=1).stderr
+
+
+def test_a_run_that_was_sent_all_at_once_is_judged_by_its_slo_alone(tmp_path):
+    rows = [row(i, due=0, ttft=20 + 10 * i) for i in range(40)]
+    best = compare(write(tmp_path / "r.parquet", rows, {"settings": {"load": {"rate": "inf"}}}), "--slo", "ttft=1s")[
+        "best"
+    ]
+    assert (best["rate"], best["meets_slo"]) == ("inf", True)
+
+
+def test_a_result_with_no_rows_meets_nothing(tmp_path):
+    assert compare(write(tmp_path / "empty.parquet", []), "--slo", "ttft=1s")["best"] is None

@@ -205,6 +205,7 @@ def test_secrets_at_any_depth_are_hidden_and_a_cache_key_is_kept(serve, launch, 
     plain = {"prompt_cache_key": "run-7", "author": "ada", "guided_json": {"properties": {"key": {"type": "string"}}}}
     hidden = {"auth": {"bearer": "SECRET-1"}, "api_keys": ["SECRET-2"], "user": "SECRET-0", "via": "Bearer SECRET-3"}
     hidden["headers"] = [{"name": "X-Api-Key", "value": "SECRET-4"}]
+    hidden |= {"hub": "hf_SECRET5abcdefghijklmnop", "hook": "https://example.com/a?api_key=SECRET-6"}
     made = launch(serve(), extra_body=plain | hidden)
     stored = made.metadata()
     assert "SECRET" not in json.dumps(stored) + made.server.route.target.scrub(json.dumps(hidden))

@@ -19,7 +19,7 @@ CASES = {
     "streamed reasoning": ([THOUGHT] * 12 + [WORD] * 20, usage(32, **HIDDEN), 12, set()),
     "reasoning left out of the count": ([THOUGHT] * 24 + [WORD] * 8, usage(8), 24, set()),
     "text only in the first event": ([WORD] + [BLANK] * 31, usage(32), 0, set()),
-    "no text in the first events": ([BLANK] * 12 + [WORD] * 20, usage(32), 0, set()),
+    "text only in the middle": ([BLANK] * 12 + [WORD] * 10 + [BLANK] * 10, usage(32), 0, set()),
     "16 tokens an event": (([b""] * 15 + [delta(content=" word" * 16)]) * 2, usage(32), 0, {"burst_delivery"}),
 }
 

@@ -163,3 +163,14 @@ def test_the_first_events_part_of_the_tokens_goes_by_its_text(sizes, first):
 
 def test_a_compressed_body_is_described_and_not_printed():
     assert "compressed" in message_in(gzip.compress(b'{"error": "boom"}'))
+
+
+def test_an_error_within_a_choice_fails_the_reply():
+    with pytest.raises(StreamError):
+        read(delta(content="a"), event({"choices": [{"finish_reason": "stop", "error": {"message": "no"}}]}), DONE)
+
+
+@pytest.mark.parametrize(("prompt", "whole"), [(100, 100), (20, 100)])
+def test_cached_tokens_are_a_part_of_the_prompt_even_where_they_are_counted_apart(prompt, whole):
+    counts = read(delta(content="a"), usage(1, prompt, cached_tokens=80), DONE).usage
+    assert (counts.input_tokens, counts.cached_tokens) == (whole, 80)

@@ -65,7 +65,7 @@ def verdict(course: Course, goal: Goal) -> bool | None:
     allowed = goal.misses_allowed(len(course.due_s) if course.cut else int(course.finished.sum()))
     if course.blamed.sum() > allowed:
         return False
-    too_light = course.load_spoilt or course.late.mean() > _HICCUP_SHARE
+    too_light = course.load_spoilt or course.late.sum() > _HICCUP_SHARE * len(course.late)
     return None if course.cut or course.missed.sum() > allowed or too_light else True
 
 

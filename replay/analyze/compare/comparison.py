@@ -1,5 +1,6 @@
 """Reads each configuration's results, and groups them into points by their load."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -108,12 +109,14 @@ def _meets(runs: list[Report], goal: Goal) -> bool | None:
     """As a sweep judges it. Of repeats, each must."""
 
     def meets(run: Report) -> bool | None:
+        if not run.figures.completed:
+            return False
         course, rate = read_course(run, goal.slo), run.findings.metadata.settings.load.rate
-        if (met := verdict(course, goal)) and rate and run.figures.completed:
+        if (met := verdict(course, goal)) and rate and rate < math.inf:
             level = assess(rate, course, goal)
             run.findings.warnings.extend(queue_warning(level))
             return level.held
-        return met if run.figures.completed else False
+        return met
 
     verdicts = list(map(meets, runs))
     unknown = None in verdicts or any(run.slo_unjudged for run in runs)

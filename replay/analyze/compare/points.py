@@ -1,5 +1,6 @@
 """A configuration at one load: its speed, its cost, and whether it met the SLO."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -45,7 +46,7 @@ class Point:
             "1 user" if load.concurrency == 1 else "{:,} users": load.concurrency,
             "{:g} requests/s": load.rate,
             "speed {:g}": load.speed,
-            "at most {:,} in flight": load.max_in_flight,
+            "a cap of {:,} in flight": load.max_in_flight,
         }
         return ", ".join(form.format(value) for form, value in parts.items() if value) or "the trace's own times"
 
@@ -84,7 +85,7 @@ class Point:
         return {
             "load": self.load_label,
             "concurrency": self.load.concurrency,
-            "rate": self.load.rate,
+            "rate": "inf" if self.load.rate == math.inf else self.load.rate,
             "tokens_per_s_per_user": self.per_user,
             "tokens_per_s_per_gpu": self.per_gpu,
             "cost_per_million_tokens": self.cost,

@@ -11,4 +11,5 @@ from replay.analyze.diff.gate import Gate as Gate
 from replay.analyze.diff.gate import State as State
 from replay.analyze.diff.gate import parse_limits as parse_limits
 from replay.analyze.diff.verdicts import Change as Change
+from replay.analyze.diff.verdicts import Reason as Reason
 from replay.analyze.diff.verdicts import Verdict as Verdict

@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from replay.wire.failure import StreamError
-from replay.wire.reply import UNREADABLE, Count, Decoder, Reply, Usage, decode
+from replay.wire.reply import MOST_TOKENS, UNREADABLE, Count, Decoder, Reply, Usage, decode
 from replay.wire.request import BodyOptions, Json, Request, fields_of, generating, messages_of
 
 
@@ -50,6 +50,7 @@ class _Choice(msgspec.Struct, gc=False):
     message: _Delta | None = None  # of a reply that is not streamed
     text: str | None = None  # of completions
     finish_reason: str | None = None
+    error: Any = None  # OpenRouter's
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -64,6 +65,7 @@ class _Usage(msgspec.Struct, gc=False):
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
     prompt_cache_hit_tokens: Count = None  # DeepSeek's
+    cached_tokens: Count = None  # Moonshot's
     reasoning_tokens: Count = None  # SGLang's
 
 
@@ -96,6 +98,7 @@ class _PlainChoice(msgspec.Struct, Generic[_D], gc=False):
     delta: _D | None = None
     text: str = ""
     finish_reason: None = None
+    error: None = None
 
 
 class _PlainEvent(msgspec.Struct, Generic[_D], gc=False):
@@ -127,6 +130,8 @@ def _take(reply: Reply, data: bytes) -> str | None:
     if not event.choices:
         return None
     choice = event.choices[0]
+    if choice.error:
+        raise StreamError("error event", msgspec.json.encode(choice.error))
     if choice.finish_reason:
         reply.finish_reason = choice.finish_reason
     delta = choice.delta or (None if reply.streamed else choice.message)
@@ -138,13 +143,16 @@ def _take(reply: Reply, data: bytes) -> str | None:
 
 def _counts(usage: _Usage) -> Usage:
     prompt, output = usage.prompt_tokens, usage.completion_tokens
-    cached, reasoning = usage.prompt_cache_hit_tokens, usage.reasoning_tokens
+    cached = usage.cached_tokens if usage.prompt_cache_hit_tokens is None else usage.prompt_cache_hit_tokens
+    reasoning = usage.reasoning_tokens
     if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
         cached = details.cached_tokens
     if (details := usage.completion_tokens_details) and details.reasoning_tokens is not None:
         reasoning = details.reasoning_tokens
     if reasoning and usage.total_tokens == (prompt or 0) + (output or 0) + reasoning:  # counted apart, as xAI does
         output = (output or 0) + reasoning
+    if prompt and cached and cached > prompt:  # counted apart, as by a gateway before Anthropic
+        prompt = min(prompt + cached, MOST_TOKENS)
     return Usage(prompt, output, cached, reasoning)
 
 
