@@ -216,12 +216,17 @@ def _compile(
         said = {key: [spell(note, as_flag) for note in getattr(done, key)] for key in ("notes", "warnings")}
         print_json(vars(done) | said | {"path": str(output)})
         return
-    plural = "s" * (done.conversations > 1)
-    grouped = f" in {done.conversations:,} conversation{plural}" if done.conversations < done.requests else ""
-    timing = f"over {done.span_s:,.3f} s" if done.span_s else "all due at once"
-    print(
-        printable(
-            f"Wrote {output}: {done.requests:,} requests{grouped}, {done.total_input_tokens:,} input and "
-            f"{done.total_output_tokens:,} output tokens, {timing}."
-        )
-    )
+    is_grouped = done.conversations < done.requests
+    said_of_it = [
+        _counted(done.requests, "request") + f" in {_counted(done.conversations, 'conversation')}" * is_grouped,
+        f"{done.total_input_tokens:,} input and {done.total_output_tokens:,} output tokens",
+    ]
+    if done.span_s:
+        said_of_it.append(f"over {done.span_s:,.3f} s")
+    elif done.conversations > 1:
+        said_of_it.append("all starting at once" if is_grouped else "all due at once")
+    print(printable(f"Wrote {output}: {', '.join(said_of_it)}."))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -5,6 +5,7 @@ The new text depends on where prompts part from each other, and never on what th
 
 import functools
 import json
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -19,10 +20,34 @@ _ROLES = ("user", "assistant", "system", "developer", "tool", "function")
 _NUMBERS = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "dimensions", "top_n")
 _REASONING = ("reasoning_content", "reasoning")
 _CARRIED = {*_NUMBERS, *_REASONING, *DEFINITIONS, *CALLS, "tool_call_id", "content"}
+# The words of a stand-in, after its first, in the JSON of a tool, of a call, and of reasoning.
+_IN_TOOLS = r'"description":"|\\"a\\":\\"'
+_COUNTED_WORDS = re.compile(rf"({_IN_TOOLS})[a-z]+((?: [a-z]+)*)")
+_ALL_WORDS = re.compile(rf'((?:{_IN_TOOLS}|"reasoning(?:_content)?":")[a-z]+)((?: [a-z]+)*)')
 _WHAT_SHOWS = (
     "All text, tools and names were replaced. Lengths, roles, times, the graph and which prompts share a start still "
     "show, and so do the tokenizer and sampling settings. Speculative decoding behaves differently on generated text."
 )
+
+
+@functools.lru_cache(16)
+def stand_in_tokens(extra: str | None) -> int:
+    """How many of the tool tokens of an anonymized message or request `shorten_stand_ins` can take away."""
+    return sum(words.count(" ") for _, words in _COUNTED_WORDS.findall(extra or ""))
+
+
+def shorten_stand_ins(conversation: Conversation, factor: float) -> None:
+    """Its tools have to be counted again."""
+
+    def cut(found: re.Match[str]) -> str:
+        words = found[2].split()
+        return " ".join([found[1], *words[: int(len(words) * factor)]])
+
+    shortened = functools.cache(lambda extra: extra and _ALL_WORDS.sub(cut, extra))
+    for part in conversation.parts:
+        part.extra = shortened(part.extra)
+    for turn in conversation.turns:
+        turn.extra = shortened(turn.extra)
 
 
 class Anonymizer:
@@ -60,7 +85,7 @@ class Anonymizer:
             is_classed = turn.tag or turn.model != traffic.model
             turn.tag = traffic.tag or (f"class-{self._number('class', (turn.tag, turn.model))}" if is_classed else None)
             self._tally.remarks["Requests whose model is now only a numbered tag: {}."] += turn.model != traffic.model
-            turn.model, turn.tool_tokens = traffic.model, 0
+            turn.model = traffic.model
         conversation.session_id = None
         self._tally.remarks[_WHAT_SHOWS] = 1
 
@@ -70,6 +95,8 @@ class Anonymizer:
             kept["tool_calls"] = [self._call(call) for call in calls]
         if "tool_call_id" in fields:
             kept["tool_call_id"] = self._call_id(fields["tool_call_id"])
+        if part.role == "function":  # the older form of a result, which must name its function
+            kept["name"] = self._name(fields)
         for key in _REASONING:
             if isinstance(fields.get(key), str):
                 kept[key] = self._stand_in(fields[key], "")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
 from replay.compile import draws
@@ -49,7 +50,11 @@ def batched(conversations: Iterable[Conversation], traffic: Traffic, tally: Tall
             yield from alike
             continue
         while rows := list(itertools.islice(alike, queries + (traffic.batch or 1))):
-            texts, first = [row.parts[row.turns[0].stop - 1] for row in rows], rows[0].turns[0]
+            texts = [replace(row.parts[row.turns[0].stop - 1], follows=None) for row in rows]
+            first = rows[0].turns[0]
+            tally.remarks[f"Later turns, which are no texts for {traffic.endpoint}: {{}}."] += sum(
+                len(row.turns) - 1 for row in rows
+            )
             if len(texts) > queries:
                 turn = Turn(len(texts), model=first.model, tag=first.tag, endpoint=traffic.endpoint)
                 yield Conversation(texts, [turn], rows[0].time_ns)

@@ -83,7 +83,7 @@ class _Session:
         text, ids = self._selection.writer().write(part.passages)
         part.ids = ids.tobytes()
         if part.extra and "content" in (fields := json.loads(part.extra)):  # images, which come after the text
-            fields["content"].insert(0, {"type": "text", "text": text})
+            fields["content"] = [{"type": "text", "text": text}, *(it for it in fields["content"] if "text" not in it)]
             return Message(part.role, text, json.dumps(fields, separators=(",", ":")))
         return Message(part.role, text, part.extra)
 

@@ -13,7 +13,7 @@ import numpy.typing as npt
 from msgspec.structs import replace
 
 from replay import units
-from replay.compile.anonymize import Anonymizer
+from replay.compile.anonymize import Anonymizer, shorten_stand_ins
 from replay.compile.arrivals import spread
 from replay.compile.conversation import (
     FILTERED,
@@ -109,12 +109,15 @@ class Selection:
                 self._reserve(conversation.parts)
             if self.traffic.anonymize:
                 anonymizer.replace_the_rest(conversation, self.traffic)
-                count_tools([conversation], self.tokenizer.encode)
+                count_tools([conversation], self.tokenizer.encode, anew=True)
 
     def _fit(self, context: int) -> None:
-        if (factor := fitting_factor(map(self.spool.get, self.offsets), context)) < 1:
+        if (factor := fitting_factor(map(self.spool.get, self.offsets), context, self.traffic.anonymize)) < 1:
             for conversation in self._rewritten("Scaling"):
                 scale(conversation, factor)
+                if self.traffic.anonymize:
+                    shorten_stand_ins(conversation, factor)
+                    count_tools([conversation], self.tokenizer.encode, anew=True)
         change = f"lengths are {100 * factor:.3g}% of what they were" if factor < 1 else "nothing had to be scaled"
         self.tally.remarks[f"To fit {context:,} tokens with a chat template, {change}."] = 1
 
@@ -205,7 +208,7 @@ class Selection:
             part.ids = ids.tobytes()
         for turn, ids in zip(replied, encoded[len(recorded) :], strict=True):
             turn.reply, turn.output_tokens = None, len(ids)
-        count_tools(batch, self._encode)
+        count_tools(batch, self._encode, anew=self.recount)
         for conversation in batch:
             for turn, tokens in zip(conversation.turns, conversation.totals(lambda part: part.tokens), strict=True):
                 if self.recount or not turn.input_tokens:

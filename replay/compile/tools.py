@@ -10,11 +10,11 @@ from replay.compile.text.tokenizer import Ids
 DEFINITIONS, CALLS = ("tools", "functions"), ("tool_calls", "function_call")
 
 
-def count_tools(batch: list[Conversation], encode: Callable[[list[str]], list[Ids]]) -> None:
-    """Sets each `tool_tokens`. A turn that has one already is from a trace, and keeps it."""
+def count_tools(batch: list[Conversation], encode: Callable[[list[str]], list[Ids]], *, anew: bool) -> None:
+    """Sets each `tool_tokens`. Unless `anew`, a turn that brings its count from a trace keeps it."""
     parts = [part for conversation in batch for part in conversation.parts if part.extra]
     turns = [turn for conversation in batch for turn in conversation.turns if turn.extra]
-    if not (parts or turns):
+    if not (parts or turns or anew):
         return
     of_parts = _counts({part.extra or "" for part in parts}, CALLS, encode)
     of_turns = _counts({turn.extra or "" for turn in turns}, DEFINITIONS, encode)
@@ -22,7 +22,8 @@ def count_tools(batch: list[Conversation], encode: Callable[[list[str]], list[Id
         part.tool_tokens = of_parts[part.extra]
     for conversation in batch:
         for turn, calls in zip(conversation.turns, conversation.totals(lambda part: part.tool_tokens), strict=True):
-            turn.tool_tokens = turn.tool_tokens or calls + of_turns.get(turn.extra, 0)
+            if anew or not turn.tool_tokens:
+                turn.tool_tokens = calls + of_turns.get(turn.extra, 0)
 
 
 def tools_in(fields: dict[str, Any], keys: tuple[str, str]) -> list[Any]:

@@ -23,6 +23,7 @@ class Engine:
     base_model: str | None = None  # the name to send for the model that it lists
     counts_cached: bool = True  # its count of cached tokens, if it gives one, is true
     has_template: bool = True
+    needs_content: bool = False  # its template gets a tool call's missing content as it is, and may fail on it
     joins_adapters: bool = False  # an adapter is `base:adapter`; its bare name gets the base model
 
     def forcing(self, api: str) -> tuple[str, ...]:
@@ -41,7 +42,7 @@ ENGINES = {
         Engine("llamacpp", ("llamacpp",), dict.fromkeys(_LLAMACPP, ("ignore_eos",)), "cache_prompt", _LLAMACPP),
         Engine("ollama", ("library", "ollama"), counts_cached=False),
         Engine("trtllm", ("tensorrt_llm",), _ON_CHAT, "cache_salt", ("chat",)),
-        Engine("dynamo", (), _ON_CHAT),
+        Engine("dynamo", (), _ON_CHAT, needs_content=True),
         Engine("tgi", ("tgi", "text-generation-inference"), any_model=True, base_model="tgi"),
         Engine("transformers", counts_cached=False),
         Engine("openai", chat_limit="max_completion_tokens", takes_temperature=False),

@@ -10,6 +10,7 @@ import replay
 from replay.compile.calls import Call, Histories, Sized
 from replay.compile.conversation import Part
 from replay.errors import InputError
+from tests.compile.samples import GPT2
 
 AGENT = {
     "input_tokens": "uniform:5,30",
@@ -232,3 +233,25 @@ def test_a_coarse_clock_is_named_and_can_be_spread(make, save):
     assert spread.hashes[0] == bursts.hashes[0]
     assert len(set(spread["arrival_ns"])) == 200
     assert [each // (3 * 10**9) * 3 * 10**9 for each in spread["arrival_ns"]] == bursts["arrival_ns"]
+
+
+def test_anonymous_tools_are_fitted_with_the_rest(of_calls):
+    tools = json.dumps({"tools": [{"type": "function", "function": {"name": "f", "description": "it does " * 900}}]})
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": json.dumps({"q": "word " * 900})}}
+    said = [Part("user", "ask " * 900), Part("assistant", None, json.dumps({"tool_calls": [call]})), Part("tool", "ok")]
+    made = of_calls([Call(said[:1], 40, extra=tools), Call(said, 40, extra=tools)], anonymize=True, fit_context=1000)
+    [*_, sizes] = zip(made["input_tokens"], made["tool_tokens"], made["output_tokens"], strict=True)
+    assert 850 < sum(sizes) <= 1000 - 96
+    assert sizes[1] / sizes[0] == pytest.approx(3, rel=0.1)
+    assert len(json.loads(made["extra"][1])["tools"][0]["function"]["description"].split()) < 500
+
+
+def test_a_fitted_message_with_an_image_holds_only_its_shorter_text(make):
+    made = make(make(n=1, input_tokens=900, output_tokens=9, images=1, image_size="16").path, fit_context=300)
+    [message] = made["messages"][0]
+    assert [each.get("text") for each in json.loads(message["extra"])["content"]] == [message["content"], None]
+
+
+def test_another_tokenizer_counts_a_traces_tools_again(of_calls, make):
+    made = of_calls(secret_calls("acme"))
+    assert make(made.path, tokenizer=GPT2)["tool_tokens"][0] > made["tool_tokens"][0]

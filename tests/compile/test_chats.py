@@ -26,6 +26,7 @@ USER, ASSISTANT = {"role": "user", "content": Q}, {"role": "assistant", "content
         ("openai_messages_tools.jsonl", 50, 606, 1_781),
     ],
 )
+@pytest.mark.slow
 def test_public_datasets_give_their_reference_figures(make, name, requests, tokens_in, tokens_out):
     made = make(public_data(name), tokenizer=GPT2)
     system = sum(len(encoder(GPT2)(message["content"])) for messages in made["messages"] for message in messages[:-1])

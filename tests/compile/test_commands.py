@@ -17,6 +17,7 @@ def inspected(path):
     return json.loads(cli("inspect", path, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_hashes_and_another_rate_the_same_prompts(tmp_path):
     def synth(name, rate, hash_seed):
         flags = ["-o", tmp_path / name, "--tokenizer", GPT2, "--num-prompts", 20, "--request-rate", rate, "--json"]
@@ -56,6 +57,7 @@ def test_a_bad_flag_gets_one_message_and_no_file(save, tmp_path, flags, message)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_ctrl_c_leaves_nothing_behind(tmp_path, ending):
     flags = ["-o", tmp_path / "t.parquet", "--tokenizer", "words", "-n", "20000", *LENGTHS]
     with subprocess.Popen([*COMMAND, "synth", *flags], env=environment(), stderr=subprocess.PIPE) as child:

@@ -120,6 +120,8 @@ READ = {  # a row, and the words of its prompt and its reply
         1,
         3,
     ),
+    "Magpie": ({"instruction": Q, "response": A, "intent": LONG, "knowledge": PASSAGE, "difficulty": "easy"}, 4, 3),
+    "Cosmopedia": ({"prompt": Q, "text": PASSAGE, "seed_data": "stories", "audience": "children"}, 4, 18),
     "A container's image": ({"prompt": Q, "response": A, "image": "python:3.11"}, 4, 3),
     "A dataset's extra notes": ({"prompt": Q, "response": A, "extra": {"seen": 3}}, 4, 3),
 }
@@ -131,6 +133,7 @@ REFUSED = {  # a row, and the words of its prompt once the flags that the refusa
     "A text and its question": ({"text": PASSAGE, "question": Q, "answer": A}, 22),
     "A long input and a short instruction": ({"input": PASSAGE, "instructions": Q, "output": A}, 22),
     "A source to translate": ({"prompt": Q, "source": PASSAGE * 4, "response": A}, 73),
+    "HaluEval": ({"knowledge": PASSAGE, "question": Q, "answer": A}, 22),
     "A gold passage": ({"question": Q, "gold_passage": PASSAGE, "answer": A}, 22),
     "Text to SQL": ({"sql_prompt": Q, "sql_context": PASSAGE, "sql": "SELECT 1"}, 22),
     "Code to review": ({"question": Q, "code": PASSAGE, "answer": A}, 22),

@@ -181,6 +181,7 @@ def test_any_prompt_survives_a_table(make, save, delimiter):
     assert make(save(table.getvalue(), "p.csv"), columns={"prompt": "ask"}, output_tokens=1).prompts == prompts
 
 
+@pytest.mark.slow
 def test_damaged_files_are_read_or_refused_and_never_crash(make, save):
     rng = random.Random(5)
     blocks = b'{"timestamp": 1, "input_length": 20, "output_length": 2, "hash_ids": [1, 2], "chat_id": 1}\n'

@@ -19,12 +19,14 @@ S = 10**9
         ("burstgpt_1_3rows.csv", 3, 1_976, 524, 113 * S),
     ],
 )
+@pytest.mark.slow
 def test_public_logs_give_their_reference_figures(make, name, rows, tokens_in, tokens_out, span_ns):
     made = make(public_data(name))
     totals = len(made.rows), sum(made["input_tokens"]), sum(made["output_tokens"]), made["arrival_ns"][-1]
     assert totals == (rows, tokens_in, tokens_out, span_ns)
 
 
+@pytest.mark.slow
 def test_mooncakes_public_trace_gives_its_reference_figures(tmp_path):
     recipe = {"tokenizer": GPT2, "traffic": [{"source": public_data("mooncake_synthetic.jsonl")}]}
     found = describe_workload(TraceFile(compile_trace(recipe, tmp_path / "t.parquet").path))
@@ -84,7 +86,7 @@ def test_burstgpt_is_read_by_header_and_its_failed_requests_are_counted(make, sa
 def test_a_log_of_ones_own_needs_its_columns_and_its_unit(make, save):
     source = save("at,up,down\n1700000000250,5,6\n1700000000000,3,4\n", "own.csv")
     columns = {"time": "at", "input_tokens": "up", "output_tokens": "down"}
-    with pytest.raises(InputError, match=r"columns are 'at', 'up', 'down'.*prompt=NAME"):
+    with pytest.raises(InputError, match=r"columns are 'at', 'up', 'down'.*prompt.*NAME"):
         make(source)
     with pytest.raises(InputError, match=r"line 2.*time_unit"):
         make(source, columns=columns)
@@ -164,3 +166,19 @@ def test_a_truncated_trace_is_called_that(make, ours, save):
 def test_another_tokenizer_recounts_a_traces_prompts(make, ours):
     made = make(ours.path, tokenizer="words")
     assert made["input_tokens"] == list(map(len, encoded(ours, "words"))) != ours["input_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("log", "lengths"), [("input_tokens,output_tokens\n5,2\n6,\n", [2, 9]), ("input_tokens\n5\n", [9])]
+)
+def test_a_default_length_fills_the_gaps_of_a_log(make, save, log, lengths):
+    assert make(save(log, "a.csv"), default_output_tokens=9)["output_tokens"] == lengths
+
+
+def test_a_log_of_embeddings_needs_no_output(make, save):
+    made = make(save("input_tokens,output_tokens\n5,0\n6,0\n", "a.csv"), endpoint="embeddings")
+    assert (made["input_tokens"], made["output_tokens"]) == ([5, 6], [0, 0])
+
+
+def test_sessions_that_share_no_text_are_said_to(make, save):
+    assert "shares no text" in make(save("input_tokens,output_tokens,Session ID\n5,2,a\n9,2,a\n", "a.csv")).notes

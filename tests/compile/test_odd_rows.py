@@ -2,6 +2,8 @@ import copy
 import json
 import random
 
+import pytest
+
 from replay.compile.conversation import Tally
 from replay.compile.recipe import Traffic
 from replay.compile.sources import read_source
@@ -20,6 +22,7 @@ def places(value):
         yield from places(value[key])
 
 
+@pytest.mark.slow
 def test_a_row_with_any_value_in_any_place_is_read_or_refused_and_never_crashes(save):
     rng = random.Random(6)
     rows = [each[0] for each in (*READ.values(), *REFUSED.values())] + turns.MESSAGES

@@ -27,6 +27,7 @@ def prose(save):
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
+@pytest.mark.slow
 def test_each_prompt_encodes_to_its_stored_length(make, prose, tokenizer):
     sizes = [1, 2, 128, 8192]
     words = [{"input_tokens": size, "output_tokens": 1, "tag": str(size)} for size in sizes]
@@ -129,6 +130,7 @@ def test_a_folder_with_no_tokenizer_is_refused(make, tmp_path):
         make(tokenizer=tmp_path, n=1, input_tokens=1, output_tokens=1)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_only_transformers_can_load_works(make, save, prose, tmp_path):
     save('{"tokenizer_class": "ByT5Tokenizer"}', "bytes/tokenizer_config.json")
     lengths = {"input_tokens": "uniform:1,50", "output_tokens": 1}

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from replay import load
+from replay.errors import InputError
 from tests.compile.test_datasets import CASES
 from tests.support import cli, public_data
 
@@ -122,3 +123,28 @@ def test_a_prompt_that_holds_its_history_does_not_get_it_twice(make, save):
 def test_turns_as_objects_are_one_session_with_stand_ins_for_replies(make):
     made = make(CASES / "turn_objects.jsonl", output_tokens=8, turns="all")
     assert (made["turn"], made["input_tokens"]) == ([0, 1], [3, 13])
+
+
+@pytest.mark.parametrize("turns", [None, "all", "calls"])
+@pytest.mark.parametrize("reply_apart", [True, False])
+def test_a_sessions_row_that_holds_the_rows_before_it_is_one_more_request(make, save, turns, reply_apart):
+    said = [{"role": ("user", "assistant")[i % 2], "content": "word " * (i + 1)} for i in range(6)]
+    rows = [{"session_id": "a", "messages": said[:size], "delay": size} for size in (2, 4, 6)]
+    if reply_apart:
+        rows = [row | {"messages": row["messages"][:-1], "response": row["messages"][-1]["content"]} for row in rows]
+    made = make(save(rows), turns=turns)
+    assert (made["input_tokens"], made["output_tokens"]) == ([1, 6, 15], [2, 4, 6])
+    assert made["think_ns"] == [0, 4e6, 6e6]
+    assert "Later user turns" not in made.notes
+
+
+def test_a_conversation_goes_on_in_the_next_file_unless_its_turns_begin_again(make, save):
+    rows = [
+        {"conversation_id": "a", "turn": turn, "role": ("assistant", "user")[turn % 2], "content": f"m{turn}"}
+        for turn in range(1, 7)
+    ]
+    for number, some in enumerate((rows[:3], rows[3:], rows[:2])):
+        path = save(some, f"shards/{number}.jsonl")
+    assert make(path.parent)["input_tokens"] == [1, 3, 5, 1]
+    with pytest.raises(InputError, match="line 7 has turn 1 of its conversation a second time"):
+        make(save(rows + rows))

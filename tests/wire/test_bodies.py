@@ -42,6 +42,12 @@ AGENT = request(
 )
 
 
+@pytest.mark.parametrize(("engine", "content"), [("dynamo", ""), ("vllm", None)])
+def test_a_tool_call_gets_an_empty_content_only_where_templates_need_one(engine, content):
+    sent = build_body(request(message("assistant", tool_calls=CALLS)), BodyOptions("m", ENGINES[engine]))
+    assert sent["messages"][0].get("content") == content
+
+
 def test_a_chat_body_passes_parts_and_tool_calls_through():
     row = request(*AGENT.messages[1:4], tools=[], temperature=1, stream=False)
     assert build_body(row, BodyOptions("m", fields={"min_tokens": None, "seed": 1})) == {

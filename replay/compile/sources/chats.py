@@ -22,6 +22,7 @@ _CAPPED = (
     f"that many tokens, where a real reply may be far shorter. {setting('output_tokens')} DIST replaces them."
 )
 _STEPS_LEFT_OUT = f"Model calls after a tool result were left out: {{}}. {setting('turns', 'calls')} sends them too."
+LATER_TURNS = f"Later user turns, which only {setting('turns', 'all')} sends: {{}}."
 _REASONING_LEFT_OUT = (
     f"Replies whose recorded reasoning is not in their output length: {{}}. {setting('turns', 'calls')} counts it."
 )
@@ -171,7 +172,7 @@ def exchanges(
         tally.remarks["Turns with no reply, which are therefore not requests: {}."] += len(asked) - len(chosen)
     else:
         later = sum(index > chosen[0] for index in asked)
-        tally.remarks[f"Later user turns, which only {setting('turns', 'all')} sends: {{}}."] += later
+        tally.remarks[LATER_TURNS] += later
         del chosen[1:]
     if turns != "calls":
         (tally.warnings if every else tally.remarks)[_STEPS_LEFT_OUT] += sum(follows[i] is not None for i in steps)
@@ -183,7 +184,7 @@ def exchanges(
     requests = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
     for turn, last, index in zip(requests[1:], chosen, chosen[1:], strict=False) if pauses_ns else ():
         turn.think_ns = sum(pauses_ns.get(each, 0) for each in range(last + 1, index + 1))
-    return Conversation(opening + parts[chosen[0] : chosen[-1] + 1], requests)
+    return Conversation(opening + parts[chosen[0] :], requests)
 
 
 def _reply(parts: list[Part], start: int, turns: int | str | None) -> str | None:

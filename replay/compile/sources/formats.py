@@ -147,6 +147,9 @@ FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format("sharegpt", read_chat, {"messages"}, _TEXT | {"messages": _CHATS}),
     Format("mt-bench", read_chat, {"messages"}, _TEXT | {"messages": "turns", "tag": "category"}),
     Format("requests", read_request, {"body"}, _REQUEST | {"body": "payload request body", "reply": "response"}),
+    # Their other long columns tell of the prompt, and are no part of it.
+    Format("magpie", read_prompt, {"prompt", "intent", "notes"}, _ALPACA | {"intent": "intent", "notes": "knowledge"}),
+    Format("cosmopedia", read_prompt, {"prompt", "notes"}, _PROMPTS | {"notes": "seed_data", "reference": "text"}),
     Format("alpaca", read_prompt, {"prompt"}, _ALPACA),
     Format("prompts", read_prompt, {"prompt"}, _PROMPTS | {"context": "", "history": "history"} | _ASKING),
     Format("log", read_log, {"input_tokens"}, _LOG),

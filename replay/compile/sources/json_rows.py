@@ -13,6 +13,7 @@ _LONGEST_WORD = 16  # of JSON: where a cut falls in one, the error is at its sta
 _ROW_START = re.compile(r"[^\s,\ufeff]")  # files that were joined have a byte order mark between them
 _NEXT_ROW_LINE = re.compile(r'\n(?=[ \t]?[{\["])')
 _FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
+_PART_OF_A_WORD = re.compile(r"[\w\\.+-]*\s*")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -94,8 +95,8 @@ class _Window:
         """Whether a row on a line of its own is sound as far as it goes."""
         end = self.text.find("\n", self.at)
         end = len(self.text) if end < 0 else end
-        ends_there = error.pos >= end - _LONGEST_WORD or error.msg.startswith("Unterminated")
-        return ends_there and self.text[end + 1 : end + 2] in ("", "{")
+        ends_there = _PART_OF_A_WORD.fullmatch(self.text[error.pos : end]) or error.msg.startswith("Unterminated")
+        return bool(ends_there) and self.text[end + 1 : end + 2] in ("", "{")
 
     def _extend(self) -> bool:
         held = len(self.text) - self.at

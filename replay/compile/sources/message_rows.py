@@ -1,14 +1,17 @@
 """Chats with a row for each message, as MLPerf's agentic benchmark has them."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from replay.compile.conversation import Conversation, Part
 from replay.compile.sources.chats import REQUEST_FIELDS, exchanges, request_fields, with_system_prompt
+from replay.compile.sources.gathered import Gathered
 from replay.compile.sources.guesses import shaping_role, snake
 from replay.compile.sources.messages import CONVERSATION_IDS, INSTRUCTING, is_message, read_messages
 from replay.compile.sources.reading import File, Reading, Record, Row, StreamFormat
-from replay.compile.sources.values import as_json, count, is_blank, label, nested, pause_ns
+from replay.compile.sources.values import BadRow, as_json, count, is_blank, label, nested, pause_ns
+
+_SETTINGS = ("system", *REQUEST_FIELDS[:3])  # of a whole conversation, on any of its rows
 
 
 def _is_message_row(record: Record) -> bool:
@@ -21,37 +24,40 @@ def _is_message_row(record: Record) -> bool:
 
 
 def _read_message_rows(files: Iterator[File], reading: Reading) -> Iterator[Conversation]:
+    conversations = Gathered[tuple[str, Path | None, Record]]()
     for file in files:
-        reading.folder = file.path and file.path.parent
-        conversations: defaultdict[str | None, list[tuple[int, str, Record]]] = defaultdict(list)
         for place, record in file.records:
             with reading.at(place):
                 record = {snake(key): value for key, value in record.items() if not is_blank(value)}
                 name = label(next((record[key] for key in CONVERSATION_IDS if key in record), None))
-                conversations[name].append((count(record.get("turn", 0), "turn"), place, record))
-        for rows in conversations.values():
-            rows.sort(key=lambda row: row[0])
-            parts: list[Part] = []
-            pauses_ns: dict[int, int] = {}
-            settings: Row = {}
-            for _, place, record in rows:
-                with reading.at(place):
-                    settings = {
-                        key: record.pop(key) for key in ("system", *REQUEST_FIELDS[:3]) if key in record
-                    } | settings
-                    if pause := next((key for key in record if shaping_role(key) == "delay"), None):
-                        pauses_ns[len(parts)] = pause_ns(record.pop(pause), pause, reading.traffic.time_unit)
-                    message = {key: value for key, value in record.items() if key not in ("turn", *CONVERSATION_IDS)}
-                    if "tool_calls" in message:
-                        message["tool_calls"] = nested(message["tool_calls"], "tool calls")
-                    parts += read_messages([message], reading)
-            with reading.at(rows[0][1]):
-                whole = with_system_prompt(parts, settings, reading)
-                pauses_ns = {index + len(whole) - len(parts): pause for index, pause in pauses_ns.items()}
-                extra = as_json(request_fields(settings, reading))
-                conversation = exchanges(whole, extra, reading, reading.traffic.turns or "calls", pauses_ns)
-                conversation.compact = True
-                yield conversation
+                conversations.add(name, count(record.get("turn", 0), "turn"), (place, file.path, record))
+        conversations.end_file()
+    for rows in conversations:
+        parts: list[Part] = []
+        pauses_ns: dict[int, int] = {}
+        settings: Row = {}
+        before = None
+        for place, path, record in rows:
+            with reading.at(place):
+                if "turn" in record and record == before:
+                    raise BadRow(f"has turn {record['turn']} of its conversation a second time")
+                before, reading.folder = dict(record), path and path.parent
+                settings = {key: record.pop(key) for key in _SETTINGS if key in record} | settings
+                if pause := next((key for key in record if shaping_role(key) == "delay"), None):
+                    pauses_ns[len(parts)] = pause_ns(record.pop(pause), pause, reading.traffic.time_unit)
+                message = {key: value for key, value in record.items() if key not in ("turn", *CONVERSATION_IDS)}
+                if "tool_calls" in message:
+                    message["tool_calls"] = nested(message["tool_calls"], "tool calls")
+                parts += read_messages([message], reading)
+        with reading.at(rows[0][0]):
+            whole = with_system_prompt(parts, settings, reading)
+            pauses_ns = {index + len(whole) - len(parts): pause for index, pause in pauses_ns.items()}
+            extra = as_json(request_fields(settings, reading))
+            conversation = exchanges(
+                whole, extra, reading, "all" if reading.traffic.turns == "all" else "calls", pauses_ns
+            )
+            conversation.compact = True
+            yield conversation
 
 
 MESSAGE_ROWS = StreamFormat("mlperf", _is_message_row, _read_message_rows)

@@ -10,18 +10,24 @@ from replay.compile.conversation import Conversation, OnStep, Tally
 from replay.compile.media import batched
 from replay.compile.recipe import Traffic
 from replay.compile.sources.files import Table, listed, source_files, tables
-from replay.compile.sources.reading import File, Reading, Record, StreamFormat
+from replay.compile.sources.reading import LATER_CALLS, File, Reading, Record, StreamFormat
 from replay.compile.sources.recognise import Candidates
 from replay.compile.sources.rows import read_rows
 from replay.compile.sources.traces import is_trace, read_trace
 from replay.compile.sources.values import BadRow, CutShort, shown
-from replay.errors import InputError, setting
+from replay.errors import InputError
 
 
 def read_source(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[Conversation]:
-    if is_trace(traffic):
-        yield from read_trace(traffic, tally, on_step)
-        return
+    conversations = (read_trace if is_trace(traffic) else _read_files)(traffic, tally, on_step)
+    if traffic.turns == "first":
+        conversations = _first_turns(conversations, tally)
+    for conversation in batched(conversations, traffic, tally):
+        del conversation.parts[max(turn.stop for turn in conversation.turns) :]  # which no prompt holds
+        yield conversation
+
+
+def _read_files(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[Conversation]:
     reading, candidates = Reading(traffic, tally), Candidates.left_by(traffic)
     paths = source_files(traffic, tally)
     if len(paths) > 1:
@@ -33,9 +39,7 @@ def read_source(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[Con
             reading.say(f"Read as {found.name}.")
             yield from found.read((File(table.path, _records(table, reading)) for table in alike), reading)
         else:
-            yield from batched(
-                _first_turns(read_rows(alike, found, candidates.formats, reading), reading), traffic, tally
-            )
+            yield from read_rows(alike, found, candidates.formats, reading)
     fields, parts = (", ".join(sorted(names)[:12]) for names in (reading.unsent_fields, reading.unsent_parts))
     if fields:
         reading.say(f"Fields that the chat API does not have are not sent: {fields}.")
@@ -68,13 +72,13 @@ def _records(table: Table, reading: Reading) -> Iterator[tuple[str, Record]]:
                 raise value if isinstance(value, BadRow) else BadRow(f"is {shown(value)}, not an object")
 
 
-def _first_turns(conversations: Iterator[Conversation], reading: Reading) -> Iterator[Conversation]:
-    seen: set[str | None] = set()
+def _first_turns(conversations: Iterator[Conversation], tally: Tally) -> Iterator[Conversation]:
+    seen: set[str] = set()
     for conversation in conversations:
         is_later = conversation.parent in seen
-        if reading.traffic.turns == "first" and conversation.name is not None:
+        if conversation.name is not None:
             seen.add(conversation.name)
-        if is_later:
-            reading.tally.skipped[f"later turns, under {setting('turns', 'first')}"] += 1
-        else:
+        tally.remarks[LATER_CALLS] += len(conversation.turns) - (not is_later)
+        if not is_later:
+            del conversation.turns[1:]
             yield conversation

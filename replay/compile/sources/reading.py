@@ -14,6 +14,7 @@ from replay.errors import InputError, setting
 Record = dict[str, Any]  # a row as the file has it
 Row = dict[str, Any]  # a record's values by their role, such as `prompt`, whatever the file calls them
 
+LATER_CALLS = f"Later turns that {setting('turns', 'first')} left out: {{}}."
 _BAD_ROWS_SHOWN = 3
 
 

@@ -15,6 +15,7 @@ from replay.compile.sources.values import plain, shown
 from replay.errors import InputError, setting
 
 _LOOK_AHEAD = 20  # rows in which a format may show itself
+_OF_PLAIN_ROWS = {"prompt", "messages", "input_tokens", "time"}
 _LOG_LOOK_AHEAD = 200  # a log may open with much bookkeeping
 
 
@@ -103,9 +104,12 @@ class Candidates:
                 if any(map(shows, records)):
                     raise InputError(f"{file} is {name}, which we do not read. Export it as chats or as a log.")
         found = next((each for each in self.streams if any(map(each.recognises, records))), None)
-        if found and self.traffic.columns:  # whose columns are its own: naming some asks for plain rows
-            return None
-        return found
+        if not (found and self.traffic.columns):
+            return found
+        # Naming the prompt or the time asks for plain rows. A lesser role must not lose a log its conversations.
+        if not (self.traffic.columns.keys() & _OF_PLAIN_ROWS or found.name in (each.name for each in FORMATS)):
+            raise InputError(f"{file} is read as {found.name}, whose columns are fixed. Remove {setting('columns')}.")
+        return None
 
     def _format(self, records: list[Record]) -> Format | None:
         named = {role for role, name in self.traffic.columns.items() if name}

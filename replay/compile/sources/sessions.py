@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Self
 
+from msgspec.structs import replace
+
 from replay.compile.calls import Call, Histories
 from replay.compile.conversation import WITHOUT_OUTPUT, Conversation, Part, Passage, Turn
-from replay.compile.sources.messages import INSTRUCTING
-from replay.compile.sources.reading import Reading, Row
+from replay.compile.sources.chats import LATER_TURNS, generated_text
+from replay.compile.sources.messages import INSTRUCTING, says_something
+from replay.compile.sources.reading import LATER_CALLS, Reading, Row
 from replay.compile.sources.values import count, is_number, label
 from replay.compile.spool import Spool
-from replay.errors import setting
 
 _SPOOL_MEMORY_BYTES = 32 << 20
 
@@ -45,13 +47,9 @@ class Sessions:
             rows = [(self._spool.get(offset), is_bare) for _, offset, is_bare in sorted(held)]
             if all(row.time_ns is not None for row, _ in rows):
                 rows.sort(key=lambda pair: pair[0].time_ns or 0)
-            if self._reading.traffic.turns == "first":
-                tally.skipped[f"later turns, under {setting('turns', 'first')}"] += len(rows) - 1
-                del rows[1:]
-            if len(rows) == 1:
-                first = rows[0][0]
-                del first.parts[first.turns[-1].stop :]
-                yield first
+            if len(rows) == 1 or self._reading.traffic.turns == "first":
+                tally.remarks[LATER_CALLS] += len(rows) - 1
+                yield rows[0][0]
             else:
                 tally.remarks["Rows that continue the session of an earlier row: {}."] += len(rows) - 1
                 yield histories.conversation(list(self._calls(rows)), rows[0][0].time_ns, compact=False)
@@ -60,8 +58,9 @@ class Sessions:
         """Messages are a whole prompt. A bare prompt is what the user adds, unless it repeats the one before."""
         start_ns, last_prompt = rows[0][0].time_ns, ""
         history: list[Part] = []
+        prompt: list[Part] = []
         for row, is_bare in rows:
-            for turn in row.turns:
+            for turn in self._own_turns(row, prompt):
                 prompt = row.parts[: turn.stop]
                 said = [part for part in prompt if part.role not in INSTRUCTING]
                 text = said[-1].content or "" if said else ""
@@ -76,10 +75,26 @@ class Sessions:
                 yield Call(prompt, turn.output_tokens, offset_ns=offset_ns, **kept)
                 history, last_prompt = prompt + _reply(row, turn), text
 
+    def _own_turns(self, row: Conversation, before: list[Part]) -> list[Turn]:
+        """A row stands for its last call, or under `turns` for those that the row before did not have."""
+        first = row.turns[0]
+        if self._reading.traffic.turns:
+            repeated = len(before) if row.parts[: len(before)] == before else 0
+            turns = [turn for turn in row.turns if turn.stop > repeated] or row.turns[-1:]
+        else:
+            stop = 1 + max(index for index, part in enumerate(row.parts) if not index or part.role != "assistant")
+            if stop <= first.stop or first.output_tokens:
+                return [first]
+            sent = (part.role == "user" and says_something(part) for part in row.parts[first.stop :])
+            self._reading.tally.remarks[LATER_TURNS] -= sum(sent)
+            turns = [replace(first, stop=stop, reply="\n".join(map(generated_text, row.parts[stop:])) or None)]
+        turns[0].think_ns = first.think_ns
+        return turns
+
 
 def _reply(row: Conversation, turn: Turn) -> list[Part]:
     """As recorded, or generated to its length. One that has neither gets its stand-in with its length."""
     if turn.reply:
         return [Part("assistant", turn.reply)]
     stand_in = [Part("assistant", passages=[Passage("reply", turn.output_tokens)])] if turn.output_tokens else []
-    return row.parts[turn.stop : turn.stop + 1] or stand_in
+    return [part for part in row.parts[turn.stop : turn.stop + 1] if part.role == "assistant"] or stand_in

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from replay.compile.calls import Tree
 from replay.compile.conversation import Conversation, OnStep, Part, Tally, Turn
 from replay.compile.recipe import Traffic
-from replay.errors import setting
 from replay.trace.graph import waits
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request
@@ -59,9 +58,6 @@ def read_trace(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[Con
         unfinished.setdefault(session, []).append((row, request))
         if len(unfinished[session]) == turns[session]:
             entries = sorted(unfinished.pop(session), key=lambda entry: entry[0]["turn"])
-            if traffic.turns == "first":
-                tally.remarks[f"Later turns that {setting('turns', 'first')} left out: {{}}."] += len(entries) - 1
-                del entries[1:]
             yield _conversation(entries, trace.is_compact)
             progress("Reading", done, trace.num_rows)
 

@@ -10,7 +10,10 @@ from replay.wire.request import BodyOptions, Json, Request, fields_of, generatin
 
 
 def body(request: Request, options: BodyOptions) -> Json:
-    fields = generating(request, options, "chat", "messages", messages_of(request, options), options.engine.chat_limit)
+    messages = messages_of(request, options)
+    if options.engine.needs_content:
+        messages = [each | {"content": ""} if each.get("content") is None else each for each in messages]
+    fields = generating(request, options, "chat", "messages", messages, options.engine.chat_limit)
     return with_the_rest(fields, request, options)
 
 

@@ -63,3 +63,10 @@ def test_langchains_tool_definitions_are_tools_and_not_messages(convert):
     assert [role for role, _ in made.said(1)] == ["user", "user", "assistant", "tool"]
     assert [tool["function"]["name"] for tool in json.loads(made["extra"][1])["tools"]] == ["Web-Search"]
     assert made.graph == [(None, [], 0), (None, [0], 0.009)]
+
+
+@pytest.mark.parametrize("file", ["logs/claude_code_small.jsonl", "logs/codex.jsonl"])
+def test_a_log_with_its_newest_line_first_gives_the_same_calls(convert, file):
+    lines = public_data(file).read_text().split("\n")
+    as_written, newest_first = (convert("\n".join(each), fit_context=4000) for each in (lines, lines[::-1]))
+    assert newest_first.graph == as_written.graph

@@ -186,3 +186,42 @@ def test_whole_prompts_at_their_times_are_read_as_a_plain_log_is(convert):
 def test_tracelabs_header_may_be_spelled_as_a_spreadsheet_has_it(convert, save):
     path = save("Session ID;Round Idx;Prefix Len;Input Len;Output Len\n7;0;25;5;3\n", "t.csv")
     assert convert(path).lengths == [(30, 0, 3)]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [row(30, session_id="a", timestamp=0, hash_ids=[1]), row(50, session_id="a", timestamp=9, hash_ids=[2])],
+        [row(30, session_id="a"), row(50, session_id="a")],
+        [row(n, session_id="a", timestamp=f"2026-01-01 00:00:{60 - n}") for n in (30, 20)],
+        [row(n, session_id="a", created_at=f"2026-01-01 00:00:{60 - n}") for n in (30, 20)],
+    ],
+)
+def test_a_log_that_only_names_its_sessions_keeps_its_lengths_and_times(convert, rows):
+    assert convert(rows).hashes == convert(rows, columns={"session": "session_id"}).hashes
+
+
+def test_a_later_row_too_short_to_hold_its_history_adds_to_it(convert):
+    assert convert([row(30, session_id="a"), row(20, session_id="a")])["input_tokens"] == [30, 55]
+
+
+def test_naming_a_lesser_column_does_not_lose_a_log_its_conversations(convert):
+    with pytest.raises(InputError, match="read as weka, whose columns are fixed"):
+        convert([session(call(0, [1]))], columns={"model": "model"})
+
+
+@pytest.mark.parametrize("last", ['{"input_length": 4, "output_length": 5,}', '{"input_length": 4 "delay": 1}'])
+def test_a_last_line_that_is_whole_and_wrong_is_not_taken_as_cut_short(convert, last):
+    with pytest.raises(InputError, match="line 2 is not valid JSON"):
+        convert(json.dumps(row(4, session_id="a", delay=1)) + "\n" + last)
+
+
+def test_a_line_may_be_cut_at_any_character(convert):
+    line = json.dumps(row(4, session_id="\u00e9", delay=1.5e-7, extra={"a": [True, None, -1]}))
+    made = convert("\n".join(f"{line}\n{line[:size]}" for size in range(1, len(line))))
+    assert f"cut short, and were left out: {len(line) - 1}" in made.notes
+
+
+def test_delays_with_no_session_are_not_dropped(convert):
+    with pytest.raises(InputError, match="but no sessions"):
+        convert([row(4), row(4, delay=500)])

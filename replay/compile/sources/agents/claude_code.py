@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from replay.compile.conversation import Skip
-from replay.compile.sources.agents.fields import first, instant_ns, name, records_in, tokens
+from replay.compile.sources.agents.fields import first, in_time_order, name, tokens
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
 
@@ -16,10 +16,11 @@ def recognises(record: Record) -> bool:
 
 
 def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
-    log = _Log(reading)
-    for place, line in records_in(files):
-        with reading.at(place):
-            log.take(line)
+    log = _Log()
+    for file in files:
+        for time_ns, place, line in in_time_order(file, "ms", reading):
+            with reading.at(place):
+                log.take(line, time_ns)
     for call in log.calls.values():
         call.background = call.agent in log.in_background
         yield call
@@ -32,22 +33,20 @@ def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
 
 @dataclass
 class _Log:
-    reading: Reading
     calls: dict[str | None, LoggedCall] = field(default_factory=dict)  # by the id of the reply
     chain_of: dict[str | None, str | None] = field(default_factory=dict)  # a sub-agent's lines, to the first of them
     fed_ns: dict[str, int] = field(default_factory=dict)  # the time of each thread's latest message
     launched: set[str | None] = field(default_factory=set)
     in_background: set[str | None] = field(default_factory=set)
 
-    def take(self, line: Record) -> None:
+    def take(self, line: Record, time_ns: int) -> None:
         session, uuid, agent = name(line, "sessionId"), name(line, "uuid"), name(line, "agentId")
-        is_sub_agent = line.get("isSidechain") is True
+        is_sub_agent = str(line.get("isSidechain")).lower() == "true"
         if is_sub_agent:
             self.chain_of[uuid] = agent or self.chain_of.get(name(line, "parentUuid logicalParentUuid"), uuid)
         if line.get("type") not in ("user", "assistant"):
             return
         thread = f"{session}/{self.chain_of[uuid]}" if is_sub_agent else f"{session}"
-        time_ns = instant_ns(line.get("timestamp"), "ms", self.reading)
         fed_ns = self.fed_ns.get(thread, time_ns)
         self.fed_ns[thread] = max(fed_ns, time_ns)
         if line["type"] == "user":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from replay.compile.sources.agents.fields import first, instant_ns, name, tokens
+from replay.compile.sources.agents.fields import first, in_time_order, name, tokens
 from replay.compile.sources.agents.logged import LoggedCall
 from replay.compile.sources.reading import File, Reading, Record
 
@@ -19,10 +19,9 @@ def calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
     origins: dict[str | None, str] = {}  # for a fork, the thread whose history it copied, counts and all
     for number, file in enumerate(files):
         thread = _Thread(str(number), str(number))
-        for place, line in file.records:
+        for time_ns, place, line in in_time_order(file, "s", reading):
             with reading.at(place):
                 kind, payload = line.get("type"), line.get("payload")
-                time_ns = instant_ns(line.get("timestamp"), "s", reading)
                 if kind == "session_meta" and (id_ := name(payload, "id")) not in (
                     thread.id,
                     thread.forked_from,
@@ -61,10 +60,11 @@ class _Thread:
 
     def close(self, info: Any, time_ns: int) -> LoggedCall | None:
         """None for a count that only repeats the one before."""
-        totals = tuple(_so_far(info, key) for key in _COUNTS)
-        if totals == self.totals or not any(totals):
+        totals, last = tuple(_so_far(info, key) for key in _COUNTS), first(info, "last_token_usage")
+        if not any(totals):
+            totals = tuple(then + (tokens(last, key) or 0) for then, key in zip(self.totals, _COUNTS, strict=True))
+        if totals == self.totals:
             return None
-        last = first(info, "last_token_usage")
         grown = (max(0, now - then) for now, then in zip(totals, self.totals, strict=True))
         input_tokens, cached_tokens, output_tokens = (tokens(last, key) or 0 for key in _COUNTS) if last else grown
         counted_after_tools = self.start_ns is not None and (self.fed_ns or 0) > self.output_ns

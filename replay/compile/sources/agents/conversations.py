@@ -9,7 +9,6 @@ from replay.compile.sources.agents.chains import predecessors
 from replay.compile.sources.agents.graph import agents_of, waits
 from replay.compile.sources.agents.logged import COUNTED_ONCE, LoggedCall
 from replay.compile.sources.reading import Reading
-from replay.errors import setting
 
 _AS_IT_WAS = "Calls whose whole prompt is in the log, and is replayed as it was: {}."
 _FROM_BLOCKS = "Calls whose text is generated to the recorded lengths and block ids: {}."
@@ -35,6 +34,12 @@ class Groups:
             above[member], member = above.get(up, up), up
         return member
 
+    def among(self, calls: Iterable[LoggedCall]) -> Iterable[list[LoggedCall]]:
+        members: dict[Hashable, list[LoggedCall]] = defaultdict(list)
+        for call in calls:
+            members[self.of(call)].append(call)
+        return members.values()
+
 
 def conversations(
     logged: Iterable[LoggedCall],
@@ -53,13 +58,7 @@ def conversations(
     for call in calls:
         for other in (call.thread, call.parent, before.get(call)):
             groups.join(call, other or call)
-    members: dict[Hashable, list[LoggedCall]] = defaultdict(list)
-    for call in calls:
-        members[groups.of(call)].append(call)
-    for each in members.values():
-        if reading.traffic.turns == "first":
-            reading.tally.remarks[f"Later calls that {setting('turns', 'first')} left out: {{}}."] += len(each) - 1
-            del each[1:]
+    for each in groups.among(calls):
         linked = list(_linked(each, before, reading))
         yield histories.conversation(linked, each[0].start_ns if timed else None, global_ids)
 

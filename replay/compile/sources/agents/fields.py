@@ -5,14 +5,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import xxhash
-
 from replay.compile.sources.bodies import Body, read_body
 from replay.compile.sources.chats import generated_text
+from replay.compile.sources.logs import block_list, block_numbers
 from replay.compile.sources.messages import read_messages
 from replay.compile.sources.reading import File, Reading, Record
-from replay.compile.sources.values import BadRow, count, is_blank, is_number, label, name_in, nested, shown, time_ns
-from replay.errors import setting
+from replay.compile.sources.values import BadRow, count, is_blank, is_number, name_in, nested, shown, time_ns
 
 _OPTIONS = ("tools", "tool_choice", "response_format", "temperature", "top_p", "stop")
 _MARKS_OF_A_CUT = ("litellm_truncated", "redacted-by-litellm", "__REDACTED__", "@@@langfuseMedia:")
@@ -20,6 +18,17 @@ _MARKS_OF_A_CUT = ("litellm_truncated", "redacted-by-litellm", "__REDACTED__", "
 
 def records_in(files: Iterator[File]) -> Iterator[tuple[str, Record]]:
     return (record for file in files for record in file.records)
+
+
+def in_time_order(file: File, unit: str, reading: Reading) -> list[tuple[int, str, Record]]:
+    """The lines of a log that is read as a story, each with its time. One that has none has that of the line before."""
+    lines, time = [], 0
+    for place, line in file.records:
+        with reading.at(place):
+            if line.get("timestamp") is not None or line.get("message") or line.get("payload"):
+                time = instant_ns(line.get("timestamp"), unit, reading)
+            lines.append((time, place, line))
+    return sorted(lines, key=lambda line: line[0])
 
 
 def first(record: Any, names: str) -> Any:
@@ -76,30 +85,11 @@ def instant_ns(value: Any, unit: str, reading: Reading) -> int:
 
 
 def block_ids(value: Any, input_tokens: int, block_tokens: int, *, all_named: bool = True) -> Sequence[int]:
-    """`all_named`: whether every full block must have an id, which shows a block size that is only assumed."""
-    ids = nested(value, "block ids") or []
-    if not isinstance(ids, list):
-        raise BadRow(f"has {shown(ids)} as its block ids, which is not a list")
-    if not ids:
-        return ()
-    if not block_tokens:
-        raise BadRow("has block ids, but not their size")
-    fewest, most = input_tokens // block_tokens if all_named else 0, -(-input_tokens // block_tokens)
-    if not fewest <= len(ids) <= most:
-        raise BadRow(
-            f"has {len(ids)} block ids for {input_tokens:,} tokens, which does not fit blocks of {block_tokens} "
-            f"({setting('block_tokens')} sets their size)"
-        )
+    ids = block_list(value, input_tokens, block_tokens, all_named=all_named)
     try:
         return array("Q", ids)
     except (TypeError, OverflowError):
-        return array("Q", map(_block_number, ids))
-
-
-def _block_number(block_id: Any) -> int:
-    if (text := label(block_id)) is None:
-        raise BadRow("has an empty block id")
-    return int(text) % 2**64 if text.isdecimal() and len(text) <= 20 else xxhash.xxh3_64_intdigest(text.encode())
+        return array("Q", block_numbers(ids, 2**64))
 
 
 def options(stated: Any, prefix: str = "") -> Record:

@@ -6,8 +6,7 @@ These files state what each row waits for, and for how long.
 import graphlib
 import heapq
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -18,14 +17,19 @@ from replay.compile.sources.agents.fields import block_ids, first, name, objects
 from replay.compile.sources.agents.logged import LoggedCall, Wait
 from replay.compile.sources.logs import read_log
 from replay.compile.sources.reading import File, Reading, Record
-from replay.compile.sources.values import BadRow, as_json, name_in, nested, shown, time_ns
+from replay.compile.sources.values import BadRow, as_json, column, is_number, name_in, nested, shown, time_ns
 from replay.errors import InputError, setting
 
 _GRAPH_KEYS = {"wait_for", "dependencies", "not_before_ms"}
 _OF_OTHER_FORMATS = re.compile(
     r"(messages|text_input|payload|turns|prompt|chat_id|time|ts|timestamp_.s)$|arriv|start_time"
 )
+_DIALECT = {"timestamp", "input_length", "output_length", "hash_ids", "session_id", "extra"}
 _HEADER_VERSION = 2
+_ACCUMULATED = (
+    "Later turns whose length is taken as new input, on top of the history: {}. "
+    f"If each is a whole prompt, pass {column('session', 'session_id')}."
+)
 
 
 class _Edge(NamedTuple):
@@ -48,8 +52,11 @@ class _Row(NamedTuple):
 def recognises(record: Record) -> bool:
     keys = record.keys()
     is_of_graph = bool(keys & _GRAPH_KEYS and keys & {"input_length", "input_tokens"})
-    is_of_session = "input_length" in keys and bool(keys & {"session_id", "delay", "delay_ms"})
-    return _is_header(record) or is_of_graph or (is_of_session and not any(map(_OF_OTHER_FORMATS.match, keys)))
+    has_delay = bool(keys & {"delay", "delay_ms"}) and not any(map(_OF_OTHER_FORMATS.match, keys))
+    # Any log may have these names too, and with columns of its own it is read as one.
+    has_no_others = keys <= _DIALECT and is_number(record.get("timestamp", 0))
+    is_of_session = keys >= {"input_length", "session_id"} and (has_delay or has_no_others)
+    return _is_header(record) or is_of_graph or is_of_session
 
 
 def read(files: Iterator[File], reading: Reading) -> Iterator[Conversation]:
@@ -121,30 +128,29 @@ def _edges(record: Record, delay_ns: int) -> list[_Edge] | None:
 
 
 def _is_plain(rows: Sequence[_Row], reading: Reading) -> bool:
-    """Whether it is a log like any other, of whole prompts at their times, that only says whose they are."""
-    if any(row.time_ns is None or row.delay_ns is not None or row.call.extra for row in rows):
+    """Whether it is a log like any other, of whole prompts, that only says whose they are."""
+    timed = {row.time_ns is not None for row in rows}
+    if len(timed) > 1 or any(row.delay_ns is not None or row.call.extra for row in rows):
         return False
     latest: dict[str | None, LoggedCall] = {}
-    later_turns = []
+    shares_blocks, only_grows = False, True
     for call in (row.call for row in rows if row.call.thread):
-        if call.thread in latest:
-            later_turns.append(_is_whole(call, latest[call.thread]))
+        if before := latest.get(call.thread):
+            shares_blocks |= _is_whole(call, before)
+            only_grows &= call.input_tokens >= before.input_tokens + (before.output_tokens or 0)
         latest[call.thread] = call
-    return any(later_turns) or not later_turns or reading.traffic.time_unit is not None
+    return shares_blocks or only_grows or reading.traffic.time_unit is not None
 
 
 def _plain(rows: Sequence[_Row], reading: Reading) -> Iterator[Conversation]:
-    seen: set[str | None] = set()
+    reading.say("Each row's length is taken as its whole prompt. With a `delay` it would add to its session's history.")
     for row in rows:
         call, reading.block_tokens = row.call, row.call.block_tokens
         with reading.at(row.place):
-            if call.thread and call.thread in seen and reading.traffic.turns == "first":
-                raise Skip(f"later turns, under {setting('turns', 'first')}")
             lengths = {"input_tokens": call.input_tokens, "output_tokens": call.output_tokens}
             stated = {role: length for role, length in lengths.items() if length is not None}
             conversation = read_log(stated | {"blocks": row.hash_ids, "session": call.thread}, reading)
             conversation.time_ns, conversation.turns[0].tag = row.time_ns, call.model
-            seen.add(call.thread)
             yield conversation
 
 
@@ -162,7 +168,7 @@ def _sessions(rows: Sequence[_Row], reading: Reading) -> Iterator[LoggedCall]:
             call.start_ns = before.start_ns
             call.wait = Wait([before], row.delay_ns or 0, max(0, at_ns - before.start_ns))
             if not _is_whole(call, stated):
-                reading.tally.remarks["Later turns whose length is taken as new input, on top of the history: {}."] += 1
+                reading.tally.remarks[_ACCUMULATED] += 1
                 call.input_tokens += before.input_tokens + (before.output_tokens or 0)
                 call.blocks, call.resends_history = (), True
         latest[call.thread] = (row.call, call)
@@ -181,10 +187,9 @@ def _graph(rows: Sequence[_Row], reading: Reading) -> Iterator[LoggedCall]:
         session = row.call.thread and (row.play, row.call.thread)
         for other in (row.play, session, *(by_id[edge.request] for edge in row.edges or ())):
             groups.join(row.call, other or row.call)
-    members: dict[Hashable, list[_Row]] = defaultdict(list)
-    for row in ordered:
-        members[groups.of(row.call)].append(row)
-    for number, each in enumerate(members.values()):
+    row_of = {row.call: row for row in ordered}
+    for number, calls in enumerate(groups.among(row_of)):
+        each = [row_of[call] for call in calls]
         start_ns, main = each[0].time_ns or 0, each[0].call.thread
         for row in each:
             call = row.call

@@ -32,14 +32,13 @@ def _call(line: Record, reading: Reading) -> LoggedCall:
         raise Skip("failed calls")
     if line.get("error"):
         reading.tally.remarks["Calls whose client left, which ask for as much as it had received: {}."] += 1
-    input_tokens = tokens(line, "usage.input_tokens") or 0
     return LoggedCall(
         start_ns=instant_ns(line.get("start_unix_ns"), "ns", reading),
         end_ns=instant_ns(line.get("end_unix_ns"), "ns", reading),
         model=name(request, "model"),
         thread=name(line, "session"),
-        body=whole_body(request, input_tokens, reading, name(line, "api")),
-        input_tokens=input_tokens,
+        body=whole_body(request, 0, reading, name(line, "api")),  # we cut nothing, so no count can show a cut
+        input_tokens=tokens(line, "usage.input_tokens") or 0,
         cached_tokens=tokens(line, "usage.cached_tokens"),
         output_tokens=tokens(line, "usage.output_tokens") or (None if line.get("output_text") else 0),
         reply=text(line.get("output_text"), "output_text") or None,

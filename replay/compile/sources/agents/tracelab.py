@@ -8,6 +8,8 @@ from typing import NamedTuple
 from replay.compile.conversation import Skip
 from replay.compile.sources.agents.fields import first, instant_ns, name, objects, records_in, span_ns, tokens
 from replay.compile.sources.agents.logged import LoggedCall, Wait
+from replay.compile.sources.gathered import Gathered
+from replay.compile.sources.guesses import snake
 from replay.compile.sources.reading import File, Reading, Record
 from replay.compile.sources.values import BadRow, count
 
@@ -32,31 +34,33 @@ def recognises_rounds(record: Record) -> bool:
 
 
 def table_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
-    for number, file in enumerate(files):
-        sessions: dict[str, dict[int, tuple[LoggedCall, int]]] = defaultdict(dict)  # with the wait after each
+    sessions = Gathered[tuple[LoggedCall, int]]()  # with the wait after each
+    for file in files:
+        rounds: set[tuple[str, int]] = set()
         for place, record in file.records:
             with reading.at(place):
                 row = _respelled(record)
                 session, index = _session(row), count(row.get("round_idx"), "round_idx")
-                if index in sessions[session]:
+                if (session, index) in rounds:
                     raise BadRow(f"has round {index} of session {session} a second time")
                 prefix = count(row.get("prefix_len"), "prefix_len")
                 call = LoggedCall(
                     start_ns=span_ns(row, "arrival_time arrival_time_ms", reading.traffic.time_unit or "ms") or 0,
-                    thread=f"{number}/{session}",
                     input_tokens=prefix + count(row.get("input_len"), "input_len"),
                     cached_tokens=prefix,
                     output_tokens=count(row.get("output_len"), "output_len"),
                 )
                 if not call.input_tokens:
                     raise Skip("calls with an empty prompt")
-                sessions[session][index] = (call, span_ns(row, "tool_wait_after_ms", "ms") or 0)
-        for rounds in sessions.values():
-            wait = Wait([])
-            for _, (call, wait_after_ns) in sorted(rounds.items()):
-                call.start_ns = wait.after[0].start_ns if wait.after else call.start_ns
-                call.wait, wait = wait, Wait([call], wait_after_ns)
-                yield call
+                sessions.add(session, index, (call, span_ns(row, "tool_wait_after_ms", "ms") or 0))
+                rounds.add((session, index))
+        sessions.end_file()
+    for number, calls in enumerate(sessions):
+        wait = Wait([])
+        for call, wait_after_ns in calls:
+            call.start_ns = wait.after[0].start_ns if wait.after else call.start_ns
+            call.thread, call.wait, wait = str(number), wait, Wait([call], wait_after_ns)
+            yield call
 
 
 def round_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]:
@@ -94,7 +98,7 @@ def round_calls(files: Iterator[File], reading: Reading) -> Iterator[LoggedCall]
 
 def _respelled(record: Record) -> Record:
     """With a spreadsheet's `Prefix Len` as `prefix_len`."""
-    return {"_".join(key.lower().split()): value for key, value in record.items()}
+    return {snake(key): value for key, value in record.items()}
 
 
 def _session(row: Record) -> str:
