@@ -20,6 +20,7 @@ from replay.net.transport import LONGEST_SLEEP_NS, Exchange
 _SPIN_NS = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
 _ONE_READ_NS = 15_000  # no read begins this close to a send
 _PARSE_AFTER_NS = 200_000_000  # a stream's reads parse several times faster together than one by one
+_NEVER = 2**62
 _OPENING, _CLOSED = State.OPENING, State.CLOSED
 
 
@@ -29,7 +30,8 @@ class KernelTransport:
         self._stamps, self._sockets = Stamps(), Sockets(wake_fd)
         self._pools = [Pool(number, origin, self._sockets, self.ended.append) for number, origin in enumerate(origins)]
         self._ready: deque[tuple[Connection, int]] = deque()  # what the last look found, and is still to be read
-        self._to_parse: deque[tuple[int, Connection]] = deque()
+        self._urgent: deque[Connection] = deque()  # read, and to be parsed at once
+        self._to_parse: deque[tuple[int, Connection]] = deque()  # or at this time
         self._carrying: dict[Exchange, Connection] = {}
         # The kernel turns stamping on a moment after the first socket asks for it, and off again with the last.
         self._stamping = socket.socket()
@@ -70,26 +72,26 @@ class KernelTransport:
             pool.wait(exchange)
 
     def poll(self, send_ns: int, wake_ns: int) -> bool:
-        ready, now_ns = self._ready, monotonic_ns()
-        if not ready and not self._look(now_ns):
+        """Reads all that a look found before it parses any: each is quicker in a row than the two are in turn."""
+        ready, urgent, now_ns = self._ready, self._urgent, monotonic_ns()
+        if not (ready or urgent or self._look(now_ns)):
             if (sleep_ns := min(send_ns - _SPIN_NS, wake_ns) - now_ns) > 0:
                 self._sockets.sleep(min(sleep_ns, LONGEST_SLEEP_NS))
             return sleep_ns <= 0
         until_ns = send_ns - _ONE_READ_NS
-        while ready and not self.ended and monotonic_ns() < until_ns:
+        while ready and monotonic_ns() < until_ns:
             self._serve(*ready.popleft())
+        while urgent and monotonic_ns() < until_ns:
+            self._parse(urgent.popleft())
         return False
 
     def read_some(self) -> None:
-        if self._ready or self._look(monotonic_ns()):
-            while self._ready:
-                self._serve(*self._ready.popleft())
+        self.poll(_NEVER, 0)
 
     def catch_up(self) -> None:
-        reads_left = 2 * len(self._sockets.connections)  # bounded, for a server that sends faster than this reads
-        while reads_left > 0 and (self._ready or self._look(monotonic_ns())):
-            self._serve(*self._ready.popleft())
-            reads_left -= 1
+        for _ in range(2 + len(self._sockets.connections) // 16):  # bounded, for a server that outruns this
+            if self.poll(_NEVER, 0):
+                break
         while self._to_parse:
             self._parse(self._to_parse.popleft()[1])
 
@@ -124,7 +126,7 @@ class KernelTransport:
         except OSError as error:
             return self._parse(connection, error)
         if urgent:
-            self._parse(connection)
+            self._urgent.append(connection)
         elif len(connection.unparsed) == 1:
             self._to_parse.append((monotonic_ns() + _PARSE_AFTER_NS, connection))
 
