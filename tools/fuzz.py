@@ -66,7 +66,7 @@ def stream(data: bytes) -> None:
 
 
 def http(data: bytes) -> None:
-    Response().bodies_in([data[: len(data) // 2], data[len(data) // 2 :]])
+    list(map(Response().body_in, [data[: len(data) // 2], data[len(data) // 2 :]]))
 
 
 def error_body(data: bytes) -> None:
@@ -125,7 +125,7 @@ def captures() -> list[bytes]:
 
 
 def bodies() -> list[bytes]:
-    return [b"".join(Response().bodies_in([each])) for each in captures()]
+    return [Response().body_in(each) for each in captures()]
 
 
 SOURCES = [

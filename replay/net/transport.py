@@ -1,6 +1,7 @@
 """The seam between a shard and the network, and the rules that both transports keep. Times are monotonic."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 # A POST on a dead connection can be neither retried nor blamed on the server, and some servers advertise keep-alive
@@ -37,7 +38,7 @@ class Exchange(Protocol):
     def receive(self, body: bytes, at_ns: int, earliest_ns: int, exact: bool) -> None:
         """Takes a read. It came between the two times; if `exact`, its last byte came at `at_ns`."""
 
-    def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: list[int]) -> bool:
+    def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: Sequence[int]) -> bool:
         """Takes exact reads from the middle of a stream; or returns False, and must be given them one by one."""
 
     def finish(self, at_ns: int) -> None:

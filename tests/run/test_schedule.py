@@ -78,8 +78,7 @@ def simulate(rng, rows, lengths, failing, slots, closed, shards):
         while closed and unfed and not all(each.unseated for each in schedules):
             schedules[unfed[-1].conversation % shards].add(Job(unfed.pop()))
         for schedule in schedules:
-            while schedule.next_ns() <= now:
-                job = schedule.pop()
+            for job in schedule.pop_due(now, 1000):
                 assert job.row.position not in sent and job.released_ns == now
                 sent[job.row.position] = now
                 heapq.heappush(running, (now + lengths[job.row.position], job.row.position, job))

@@ -96,14 +96,14 @@ def test_a_step_of_the_wall_clock_moves_no_stamp(step_ns):
 
     before = read_of_packet(now_ns - 2 * MS)
     offset_ns += step_ns
-    arrivals_ns = stamps.arrivals_ns([before, read_of_packet(now_ns - MS)])
+    arrivals_ns = [stamps.arrival_ns(read) for read in (before, read_of_packet(now_ns - MS))]
     assert arrivals_ns == pytest.approx([now_ns - 2 * MS, now_ns - MS], abs=20_000)
     assert stamps.missing == 0
 
 
 def test_a_read_without_a_stamp_is_counted():
     stamps, now_ns = Stamps(), time.monotonic_ns()
-    assert (stamps.arrivals_ns([(b"", NO_STAMP, now_ns - MS, now_ns)]), stamps.missing) == ([0], 1)
+    assert (stamps.arrival_ns((b"", NO_STAMP, now_ns - MS, now_ns)), stamps.missing) == (0, 1)
 
 
 @pytest.mark.parametrize(

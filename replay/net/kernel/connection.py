@@ -142,28 +142,35 @@ class Connection:
         exchange, response = self.exchange, self.response
         if not exchange and self.state is not State.DRAINING:
             raise Closed("the server spoke unasked")
-        bodies = response.bodies_in([read[0] for read in reads])
+        if len(reads) > 1 and exchange and self.streaming:
+            self._pass_together(exchange, reads[:-1], stamps)  # the last may end the stream, so it goes by itself
+            reads = reads[-1:]
+        for read in reads:
+            body = response.body_in(read[0])
+            if exchange and not exchange.end_ns:
+                self._pass(exchange, body, stamps.arrival_ns(read), read)
         if exchange:
-            if not exchange.http_status:
-                exchange.answered(response.status, response.location)
-            stamps_ns, sent_ns = stamps.arrivals_ns(reads), exchange.sent_ns
-            first, last = 0, len(reads) - 1  # the last read may end the stream, so it goes by itself
-            if last and all(stamps_ns):
-                earliest_ns = [read[2] for read in reads]
-                first = last if exchange.receive_all(bodies[:last], stamps_ns[:last], earliest_ns) else 0
-            for index in range(first, last + 1):
-                at_ns, (_, _, empty_ns, read_ns) = stamps_ns[index], reads[index]
-                if not (exact := at_ns > sent_ns):
-                    at_ns = read_ns
-                if bodies[index] and not exchange.end_ns:
-                    exchange.receive(
-                        bodies[index], at_ns, empty_ns, exact and not (response.complete and index == last)
-                    )
-            if not exchange.end_ns and response.complete:
-                exchange.finish(at_ns)
-            self.streaming = not exchange.end_ns and response.chunked and exchange.streaming
+            self.streaming = not exchange.end_ns and exchange.streaming
         if response.broken and not response.complete:
             raise Closed(response.broken)
+
+    def _pass(self, exchange: Exchange, body: bytes, stamp_ns: int, read: Read) -> None:
+        response, stamped = self.response, stamp_ns > exchange.sent_ns
+        at_ns = stamp_ns if stamped else read[3]
+        if not exchange.http_status:
+            exchange.answered(response.status, None if response.status == 200 else response.location)
+        if body:
+            exchange.receive(body, at_ns, read[2], stamped and not response.complete)
+        if response.complete and not exchange.end_ns:
+            exchange.finish(at_ns)
+
+    def _pass_together(self, exchange: Exchange, reads: list[Read], stamps: Stamps) -> None:
+        data, _, earliest_ns, _ = zip(*reads, strict=True)
+        bodies, stamps_ns = list(map(self.response.body_in, data)), list(map(stamps.arrival_ns, reads))
+        if not (all(stamps_ns) and exchange.receive_all(bodies, stamps_ns, earliest_ns)):
+            for each in zip(bodies, stamps_ns, reads, strict=True):
+                if not exchange.end_ns:
+                    self._pass(exchange, *each)
 
     def close(self) -> None:
         self.socket.close()

@@ -27,9 +27,10 @@ from replay.net.origin import Origin, why_unreachable
 from replay.net.transport import LINGER_NS, MOST_IDLE_NS, PROOF_OF_KEEP_ALIVE_NS, Exchange
 
 _LIFETIME_NS = {State.FRESH: 2 * MOST_IDLE_NS, State.DRAINING: LINGER_NS, State.IDLE: MOST_IDLE_NS}
+_FRESH, _BUSY, _IDLE = State.FRESH, State.BUSY, State.IDLE  # for speed: an enum is slow to look in
 _LEAST_LEAD_NS = 50_000_000
 _NEXT_ADDRESS_NS = 300_000_000
-_JUST_SEEN_NS = 500_000
+_JUST_SEEN_NS = 5_000_000  # one that was read so lately is not asked again whether it has been closed
 
 
 class Pool:
@@ -39,7 +40,7 @@ class Pool:
         self._addresses = _resolve(self._host, parts.port or (443 if self._tls else 80))
         self._live = deque(self._addresses)  # those that have not failed, which take turns
         self._number, self._sockets, self._end = number, sockets, end
-        self._in: dict[State, OrderedDict[Connection, None]] = {state: OrderedDict() for state in State}  # oldest first
+        self._in: list[OrderedDict[Connection, None]] = [OrderedDict() for _ in State]  # by state, the oldest first
         self.opening, self._fresh, self._idle = (self._in[state] for state in (State.OPENING, State.FRESH, State.IDLE))
         self.waiting: OrderedDict[Exchange, int] = OrderedDict()  # for a connection, and since when
         self._keeps_alive = False
@@ -57,9 +58,9 @@ class Pool:
             connection = (idle.popitem() if idle else fresh.popitem(last=False))[0]
             just_seen = now_ns - connection.emptied_ns < _JUST_SEEN_NS
             if just_seen or (now_ns - connection.since_ns < _LIFETIME_NS[connection.state] and connection.is_alive()):
-                if connection.state is State.FRESH:
+                if connection.state is _FRESH:
                     self._first_uses_ns.append(now_ns)
-                connection.state = State.BUSY
+                connection.state = _BUSY
                 return connection
             self.close(connection)
         return None
@@ -82,13 +83,13 @@ class Pool:
 
     def give_back(self, connection: Connection, end_ns: int) -> None:
         """Takes a connection whose exchange is over, or whose response has ended since."""
-        response = connection.response
+        response, reusable = connection.response, connection.reusable
         shows_habit = response.status == 200  # only a stream shows what the server does after streams
-        if not response.complete and shows_habit:
+        if reusable and self._keeps_alive:
+            self._move(connection, _IDLE, end_ns)
+        elif not response.complete and shows_habit:
             self._move(connection, State.DRAINING, end_ns)
-        elif connection.reusable and self._keeps_alive:
-            self._move(connection, State.IDLE, end_ns)
-        elif connection.reusable and shows_habit:
+        elif reusable and shows_habit:
             self._move(connection, State.ON_TRIAL, end_ns)
         else:
             self.close(connection)

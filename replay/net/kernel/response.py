@@ -1,8 +1,11 @@
 """HTTP/1.1 responses, one after another on a connection, through httptools."""
 
+import re
+
 import httptools
 
 _MOST_HEAD_BYTES = 1 << 20
+_LOCATION = re.compile(rb"\r\nlocation: *([^\r]*)", re.IGNORECASE)
 
 
 class Response:
@@ -12,40 +15,37 @@ class Response:
         self.reset()
         self._parser = httptools.HttpResponseParser(self)
 
-    def reset(self) -> None:
-        self.complete = self.keep_alive = self.chunked = False
-        self.broken: str | None = None
-        self.location: str | None = None
-        self.status = self._head_bytes = 0
+    @property
+    def location(self) -> str | None:
+        """Looked for only when it is wanted: a call for each header would slow every response."""
+        found = _LOCATION.search(self._head)
+        return found[1].decode("latin-1") if found else None
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if (name := name.lower()) == b"location":
-            self.location = value.decode("latin-1")
-        elif name == b"transfer-encoding":
-            self.chunked = value.lower() == b"chunked"
+    def reset(self) -> None:
+        self.complete = self.keep_alive = False
+        self.broken: str | None = None
+        self.status, self._head = 0, b""
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.keep_alive = status, self._parser.should_keep_alive()
 
     def on_message_complete(self) -> None:
-        self.complete = bool(self.status)
+        self.complete = self.status > 0
 
-    def bodies_in(self, reads: list[bytes]) -> list[bytes]:
-        """The part of the body that each read holds."""
-        bodies, pieces, feed = [], self._pieces, self._parser.feed_data
-        for data in reads:
-            try:
-                feed(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-                self.broken = self.broken or f"not HTTP/1.1: {error}"
-            bodies.append(b"".join(pieces))
-            pieces.clear()
+    def body_in(self, data: bytes) -> bytes:
+        """The part of the body that a read holds."""
         if not self.status:
-            self._head_bytes += sum(map(len, reads))
-            if self._head_bytes > _MOST_HEAD_BYTES:
+            self._head += data
+            if len(self._head) > _MOST_HEAD_BYTES:
                 self.broken = f"its headers are over {_MOST_HEAD_BYTES >> 20} MiB"
-        return bodies
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.broken = self.broken or f"not HTTP/1.1: {error}"
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        return body
 
     def close(self) -> None:
         del self._parser  # its callbacks point back here, and the garbage collector is off

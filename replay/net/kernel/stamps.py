@@ -31,25 +31,22 @@ class Stamps:
         self._wall_ns = wall_ns
         self._offset_ns = self._earlier_offset_ns = self._measure()
 
-    def _watch_for_step(self) -> None:
+    def watch_for_step(self) -> None:
         if abs(self._wall_ns() - monotonic_ns() - self._offset_ns) > _STEP_NS:
             offset_ns = self._measure()
             if abs(offset_ns - self._offset_ns) > _STEP_NS:
                 self._offset_ns, self._earlier_offset_ns = offset_ns, self._offset_ns
 
-    def arrivals_ns(self, reads: list[Read]) -> list[int]:
-        """When each read's last packet arrived, or 0 where that is not known."""
-        self._watch_for_step()
-        offset_ns, found = self._offset_ns, []
-        for _, stamp, empty_ns, read_ns in reads:
-            seconds, nanoseconds = _TIMESPEC.unpack(stamp)
-            at_ns = seconds * 1_000_000_000 + nanoseconds - offset_ns
-            found.append(at_ns if empty_ns <= at_ns <= read_ns else self._second_guess(at_ns, empty_ns, read_ns))
-        return found
-
-    def _second_guess(self, at_ns: int, empty_ns: int, read_ns: int) -> int:
-        """It was stamped before a step; or a little before the socket showed it, as a packet out of order is."""
-        candidates = (at_ns, at_ns + self._offset_ns - self._earlier_offset_ns)
+    def arrival_ns(self, read: Read) -> int:
+        """When its last packet arrived, or 0 if that is not known."""
+        _, stamp, empty_ns, read_ns = read
+        seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+        wall_ns: int = seconds * 1_000_000_000 + nanoseconds
+        if empty_ns <= (at_ns := wall_ns - self._offset_ns) <= read_ns:
+            return at_ns
+        # It was stamped across a step; or a little before the socket showed it, as a packet out of order is.
+        self.watch_for_step()
+        candidates = (wall_ns - self._offset_ns, wall_ns - self._earlier_offset_ns)
         at_ns = max((each for each in candidates if empty_ns - _SHOWN_WITHIN_NS < each <= read_ns), default=0)
         self.missing += not at_ns
         return at_ns

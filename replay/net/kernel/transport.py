@@ -81,6 +81,8 @@ class KernelTransport:
         until_ns = send_ns - _ONE_READ_NS
         while ready and monotonic_ns() < until_ns:
             self._serve(*ready.popleft())
+        if urgent:
+            self._stamps.watch_for_step()
         while urgent and monotonic_ns() < until_ns:
             self._parse(urgent.popleft())
         return False

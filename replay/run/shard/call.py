@@ -1,6 +1,7 @@
 """One request, from its bytes to its record. A transport tells it what happens on the wire."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from xxhash import xxh3_128_hexdigest
 
@@ -11,6 +12,7 @@ from replay.wire import Reply, StreamError, message_in
 
 _ERROR_BODY_BYTES = 1 << 16
 _MESSAGE_CHARACTERS = 1000
+_OK = Status.OK
 
 
 class Call(Job):
@@ -61,7 +63,7 @@ class Call(Job):
         if self.reply.done:
             self.finish(at_ns)
 
-    def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: list[int]) -> bool:
+    def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: Sequence[int]) -> bool:
         followed = self.reply.feed_plain(bodies, at_ns)
         for index in followed or ():
             self._doubt(at_ns[index], earliest_ns[index])
@@ -77,7 +79,7 @@ class Call(Job):
             self.reply.close(at_ns, cut is not None)
         except StreamError as error:
             return self.fail(Status.STREAM_ERROR, f"{error} ({cut})" if cut else str(error), at_ns, error.said)
-        self.status, self.end_ns = Status.OK, at_ns
+        self.status, self.end_ns = _OK, at_ns
 
     def lose(self, at_ns: int, cause: str, reused: bool) -> None:
         if self.http_status:
@@ -103,34 +105,43 @@ class Call(Job):
         # All of its delay but what the server made it wait for a connection is the client's own, and so is lag.
         sent_ns = self.sent_ns - start_ns if self.sent_ns else None
         started_ns = self.began_ns - start_ns if sent_ns is None else sent_ns - self.connect_ns
-        record = Record(
-            self.status or Status.INTERRUPTED, None, self.scheduled_ns, self.released_ns, started_ns, sent_ns
+        if not (status := self.status):
+            error = "in flight when the client died"
+            return Record(Status.INTERRUPTED, error, self.scheduled_ns, self.released_ns, started_ns, sent_ns)
+        reply, usage, ok = self.reply, self.reply.usage, status is _OK
+        chunks = list(map((-start_ns).__add__, reply.chunk_ns))
+        last_ns, text = reply.last_ns, reply.whole_text() if ok or chunks else None
+        return Record(
+            status=status,
+            error=None if ok else self.error(scrub),
+            scheduled_ns=self.scheduled_ns,
+            released_ns=self.released_ns,
+            started_ns=started_ns,
+            sent_ns=sent_ns,
+            first_token_ns=chunks[0] if chunks else None,
+            last_token_ns=last_ns - start_ns if last_ns else None,
+            chunk_ns=chunks,
+            stamp_error_ns=self.stamp_error_ns,
+            end_ns=self.end_ns - start_ns,
+            http_status=self.http_status or None,
+            finish_reason=reply.finish_reason and _storable(reply.finish_reason, scrub),
+            server_input_tokens=usage.input_tokens,
+            server_output_tokens=usage.output_tokens,
+            cached_tokens=usage.cached_tokens,
+            output_hash=None if text is None else xxh3_128_hexdigest(text.encode()),
+            output_text=scrub(text) if save_text and text is not None else None,
+            reasoning_tokens=usage.reasoning_tokens,
+            first_answer_ns=reply.first_answer_ns - start_ns if reply.first_answer_ns else None,
+            first_chunk_tokens=reply.first_chunk_tokens if len(chunks) != usage.output_tokens else None,
         )
-        if not self.status:
-            record.error = "in flight when the client died"
-            return record
-        reply, usage = self.reply, self.reply.usage
-        record.chunk_ns = chunks = [at_ns - start_ns for at_ns in reply.chunk_ns]
-        if chunks:
-            record.first_token_ns, record.first_chunk_tokens = chunks[0], reply.first_chunk_tokens
-        if last_ns := reply.last_ns:
-            record.last_token_ns = last_ns - start_ns
-        if reply.first_answer_ns:
-            record.first_answer_ns = reply.first_answer_ns - start_ns
-        record.stamp_error_ns, record.end_ns = self.stamp_error_ns, self.end_ns - start_ns
-        record.http_status = self.http_status or None
-        if reply.finish_reason:
-            record.finish_reason = scrub(reply.finish_reason.encode(errors="replace").decode())
-        record.server_input_tokens, record.server_output_tokens = usage.input_tokens, usage.output_tokens
-        record.cached_tokens, record.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
-        if self.status is not Status.OK:
-            record.error = self.error(scrub)
-        if self.status is Status.OK or chunks:
-            text = reply.whole_text()
-            record.output_hash = xxh3_128_hexdigest(text.encode())
-            record.output_text = scrub(text) if save_text else None
-        return record
 
     def _doubt(self, at_ns: int, earliest_ns: int) -> None:
         """Output that was stamped `at_ns` may have come as early as the other time."""
-        self.stamp_error_ns = max(self.stamp_error_ns, at_ns - max(earliest_ns, self.sent_ns))
+        error_ns = at_ns - (earliest_ns if earliest_ns > self.sent_ns else self.sent_ns)
+        if error_ns > self.stamp_error_ns:
+            self.stamp_error_ns = error_ns
+
+
+@lru_cache(16)
+def _storable(finish_reason: str, scrub: Callable[[str], str]) -> str:
+    return scrub(finish_reason.encode(errors="replace").decode())

@@ -43,7 +43,7 @@ class Encoder:
         self.held_bytes += len(call.request)
 
     def let_go(self, call: Call) -> None:
-        """It is being sent, or never will be."""
+        """It will never be sent."""
         if call.request:
             self.held -= 1
             self.held_bytes -= len(call.request)

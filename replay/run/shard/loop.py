@@ -120,28 +120,28 @@ class _Shard:
 
     def _send_due(self) -> int:
         """Returns when the next send is due."""
-        for _ in range(_SENDS_IN_A_ROW):
-            if (send_ns := self._next_send_ns()) > (now_ns := monotonic_ns()):
-                return send_ns
-            if now_ns >= self._deadline_ns:
-                self._run_out_of_time()
-                return NEVER
-            call = self._schedule.pop()
-            self._send(call)
-            if call.rank > self._supply.reached:
-                self._supply.reached = call.rank
-            self._refusals.watch(call)
-        self._transport.read_some()
+        now_ns = monotonic_ns()
+        if now_ns >= self._deadline_ns:
+            self._run_out_of_time()
+        calls = [] if self._stop else self._schedule.pop_due(now_ns - self._start_ns, _SENDS_IN_A_ROW)
+        if calls:
+            self._send(calls)
+            self._supply.reached = max(self._supply.reached, calls[-1].rank)
+            self._refusals.watch(calls)
+        if len(calls) == _SENDS_IN_A_ROW:
+            self._transport.read_some()
         return self._next_send_ns()
 
-    def _send(self, call: Call) -> None:
-        encoder = self._supply.encoder
-        if not call.request:
-            encoder.build(call)
-        encoder.let_go(call)
-        call.began_ns = monotonic_ns()
-        self._transport.send(call)
-        self._in_flight[call] = None
+    def _send(self, calls: list[Call]) -> None:
+        encoder, send, now_ns = self._supply.encoder, self._transport.send, monotonic_ns()
+        for call in calls:
+            if not call.request:
+                encoder.build(call)
+            call.began_ns, size = now_ns, len(call.request)
+            send(call)
+            encoder.held_bytes -= size
+            self._in_flight[call] = None
+        encoder.held -= len(calls)
 
     def _run_out_of_time(self) -> None:
         message = f"{setting('duration_s')} stopped the sending after {(self._deadline_ns - self._start_ns) / 1e9:g} s"
@@ -158,7 +158,7 @@ class _Shard:
         return self._next_send_ns()
 
     def _collect(self) -> None:
-        ended = self._transport.ended
+        ended, ok = self._transport.ended, Status.OK
         while ended:
             call = ended.popleft()
             del self._in_flight[call]
@@ -166,7 +166,7 @@ class _Shard:
                 self._end_warm_up(call)
                 continue
             failure = None
-            if call.status is not Status.OK:
+            if call.status is not ok:
                 failure = f"an earlier turn of its conversation, request {call.row.request_id}, ended as {call.status}"
                 if self._has_rows():
                     self._stop = self._stop or self._refusals.verdict()
@@ -177,7 +177,7 @@ class _Shard:
         if self._warm_up.end(call):
             self._schedule.release(max(0, call.end_ns - self._start_ns))
         if not self._stop:
-            self._warm_up.send_more(self._send)
+            self._send(self._warm_up.more())
         if (complaint := self._warm_up.complaint()) and self._warm_up.all_failed:
             self._stop = self._stop or Stop(StopReason.REFUSED, complaint)
         elif complaint:
@@ -215,7 +215,7 @@ class _Shard:
                     self._recorder.note(f"Connecting before the start: {transport.connecting():,} still on their way.")
                 return False
             self._prepared = True
-            self._warm_up.send_more(self._send)
+            self._send(self._warm_up.more())
         if self._warm_up.ready and not self._stop and (start_ns := self._link.start_ns()):
             self._start_ns, self._deadline_ns = start_ns, start_ns + (self._plan.duration_ns or NEVER)
         return False

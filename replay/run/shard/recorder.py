@@ -9,6 +9,8 @@ from replay.run.shard.messages import Plan, Update
 from replay.trace.journal import Kind, frame
 from replay.trace.outcome import Record, Status
 
+_RECORD, _INTERRUPTED = Kind.RECORD, Status.INTERRUPTED
+
 
 class Recorder:
     def __init__(self, plan: Plan) -> None:
@@ -25,15 +27,15 @@ class Recorder:
 
     def write_some(self, start_ns: int) -> bool:
         """True while calls are left. A backlog is worked off in longer steps."""
-        news, calls = self._news, self.unwritten
-        for _ in range(min(len(calls), 4 + len(calls) // 16)):
+        news, calls, keep = self._news, self.unwritten, self._frames.append
+        for _ in range(min(len(calls), 4 + len(calls) // 4)):
             call = calls.popleft()
             if call.recorded:
                 continue
             record = call.record(start_ns, self._scrub, self._save_text)
             record.url, call.noted = self._urls[call.origin], True
-            self._frames.append(frame(Kind.RECORD, record, call.row.position))
-            if call.status and call.status is not Status.INTERRUPTED:
+            keep(frame(_RECORD, record, call.row.position))
+            if record.status is not _INTERRUPTED:
                 call.recorded = True
                 news.finished += 1
                 news.tokens += record.server_output_tokens or len(call.reply.chunk_ns)
@@ -42,7 +44,7 @@ class Recorder:
         return bool(calls)
 
     def write_unsent(self, call: Call, why: str) -> None:
-        self._frames.append(frame(Kind.RECORD, Record(Status.UNSENT, why), call.row.position))
+        self._frames.append(frame(_RECORD, Record(Status.UNSENT, why), call.row.position))
 
     def note(self, message: str) -> None:
         self._news.notes.append(message)

@@ -52,9 +52,8 @@ class Refusals:
         self._scrub = scrub
         self._first: list[Call] = []
 
-    def watch(self, call: Call) -> None:
-        if len(self._first) < _FIRST:
-            self._first.append(call)
+    def watch(self, calls: list[Call]) -> None:
+        self._first += calls[: _FIRST - len(self._first)]
 
     def verdict(self) -> Stop | None:
         """A reason to stop, if the first requests were all refused."""

@@ -109,7 +109,7 @@ class Schedule(Generic[J]):
         return min(due_ns, self._soon[0][0]) if self._soon else due_ns
 
     def next_ns(self) -> int:
-        """When `pop` will next give a job, unless something ends first."""
+        """When `pop_due` will next give a job, unless something ends first."""
         return NEVER if self._cap and not self._free else self.earliest_ns()
 
     def upcoming(self, by_ns: int) -> int:
@@ -120,20 +120,25 @@ class Schedule(Generic[J]):
                 self.wanted.append(entry[:2])
         return min(len(self._soon), self._cap - self._running) if self._cap else len(self._soon)
 
-    def pop(self) -> J:
-        """The job that `next_ns` spoke of."""
-        soon, later = self._soon, self._later
+    def pop_due(self, now_ns: int, most: int) -> list[J]:
+        """The jobs that are due and have a slot, the earliest first."""
+        soon, later, jobs = self._soon, self._later, list[J]()
         if self._shared and self._cap:  # one that overtakes takes another's slot, and so must ask for one too
-            self.upcoming(self.earliest_ns())
-        due_ns, position, job = heappop(later if not soon or (later and later[0] < soon[0]) else soon)
-        job.released_ns = max(due_ns, self._free.popleft()) if self._cap else due_ns
-        self.held -= 1
-        self._running += 1
-        if job.row.turn:
-            conversation = self._conversations[job.row.conversation]
-            conversation.sent.add(position)
-            self.next_turns += conversation.followers.get(position, ())
-        return job
+            self.upcoming(now_ns)
+        for _ in range(min(most, len(self._free)) if self._cap else most):
+            first = later if not soon or (later and later[0] < soon[0]) else soon
+            if not first or first[0][0] > now_ns:
+                break
+            due_ns, position, job = heappop(first)
+            job.released_ns = max(due_ns, self._free.popleft()) if self._cap else due_ns
+            jobs.append(job)
+            if job.row.turn:
+                conversation = self._conversations[job.row.conversation]
+                conversation.sent.add(position)
+                self.next_turns += conversation.followers.get(position, ())
+        self.held -= len(jobs)
+        self._running += len(jobs)
+        return jobs
 
     def end(self, job: J, end_ns: int, failure: str | None = None) -> None:
         self._running -= 1

@@ -8,10 +8,10 @@ from replay.run.shard.encoder import Encoder
 from replay.run.shard.messages import Parcel, Plan
 from replay.run.shard.schedule import Schedule
 
-_AHEAD_ROWS = 256  # beyond the slots, are always read ahead of the last that was sent,
+_AHEAD_ROWS = 512  # beyond the slots, are always read ahead of the last that was sent,
 _AHEAD_NS = 1_000_000_000  # and so are those due within this time,
 _MOST_ROWS, _MOST_BYTES = 20_000, 48 << 20  # as far as these allow
-_STEP_CALLS, _STEP_BYTES = 16, 128 << 10  # are built between two sends
+_STEP_CALLS, _STEP_BYTES = 16, 128 << 10  # are built between two sends; more, to keep up with them
 
 
 class Supply:
@@ -21,6 +21,7 @@ class Supply:
         self.reached = 0  # how many rows were read up to the furthest that has been sent
         self._plan, self._schedule, self._fetch = plan, schedule, fetch
         self._rows = self._bytes = self._to_ns = 0  # how far it has read
+        self._built_at = 0
         self._ahead: deque[tuple[int, int]] = deque()  # the rows and bytes before each parcel that is not yet reached
 
     def wants_rows(self, elapsed_ns: int) -> bool:
@@ -56,7 +57,8 @@ class Supply:
         """True while more are wanted. A next turn may be due the moment that a reply ends, so those come first."""
         encoder, next_turns, openers = self.encoder, self._schedule.next_turns, self._schedule.openers
         until_bytes = encoder.held_bytes + _STEP_BYTES
-        for _ in range(_STEP_CALLS):
+        sent_since, self._built_at = self.reached - self._built_at, self.reached
+        for _ in range(_STEP_CALLS + min(sent_since, _AHEAD_ROWS)):
             has_room = encoder.held_bytes < _MOST_BYTES or encoder.held < (self._plan.slots or 0)
             if not (calls := next_turns or (has_room and openers)):
                 return False

@@ -1,7 +1,6 @@
 """Sends the warm-up requests in lanes of their own, and hands each lane's slot over as it falls idle."""
 
 from collections import deque
-from collections.abc import Callable
 
 from replay.run.shard.call import Call
 from replay.run.shard.messages import Plan
@@ -26,10 +25,10 @@ class WarmUp:
     def all_failed(self) -> bool:
         return 0 < self._total == len(self._failed)
 
-    def send_more(self, send: Callable[[Call], None]) -> None:
-        while self._unsent and self._idle_lanes:
-            self._idle_lanes -= 1
-            send(self._unsent.popleft())
+    def more(self) -> list[Call]:
+        calls = [self._unsent.popleft() for _ in range(min(len(self._unsent), self._idle_lanes))]
+        self._idle_lanes -= len(calls)
+        return calls
 
     def end(self, call: Call) -> bool:
         """True if its lane is no longer needed."""
