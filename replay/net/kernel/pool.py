@@ -30,7 +30,7 @@ _LIFETIME_NS = {State.FRESH: 2 * MOST_IDLE_NS, State.DRAINING: LINGER_NS, State.
 _FRESH, _BUSY, _IDLE = State.FRESH, State.BUSY, State.IDLE  # for speed: an enum is slow to look in
 _LEAST_LEAD_NS = 50_000_000
 _NEXT_ADDRESS_NS = 300_000_000
-_JUST_SEEN_NS = 5_000_000  # one that was read so lately is not asked again whether it has been closed
+_JUST_SEEN_NS = 20_000_000  # for one that was read so lately, the looks at all sockets suffice to see a close
 
 
 class Pool:

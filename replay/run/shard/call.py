@@ -31,8 +31,7 @@ class Call(Job):
     stamp_error_ns: int = 0
     http_status: int = 0
     status: Status | None = None  # set once, with `end_ns`
-    noted: bool = False  # the journal knows that it is in flight
-    recorded: bool = False  # and how it ended
+    recorded: bool = False  # the journal knows how it ended
     cause: str = ""
     said: bytes = b""  # the server's own words about a failure
 
@@ -100,39 +99,40 @@ class Call(Job):
         said = message_in(self.said)
         return scrub(f"{self.cause}: {said}" if said else self.cause)[:_MESSAGE_CHARACTERS]
 
-    def record(self, start_ns: int, scrub: Callable[[str], str], save_text: bool) -> Record:
+    def record(self, start_ns: int, scrub: Callable[[str], str], save_text: bool, url: str | None) -> Record:
         """The outcome; while it is in flight, what is to stand if nothing more is ever heard."""
         # All of its delay but what the server made it wait for a connection is the client's own, and so is lag.
         sent_ns = self.sent_ns - start_ns if self.sent_ns else None
         started_ns = self.began_ns - start_ns if sent_ns is None else sent_ns - self.connect_ns
         if not (status := self.status):
-            error = "in flight when the client died"
-            return Record(Status.INTERRUPTED, error, self.scheduled_ns, self.released_ns, started_ns, sent_ns)
+            times = self.scheduled_ns, self.released_ns, started_ns, sent_ns
+            return Record(Status.INTERRUPTED, "in flight when the client died", *times, url=url)
         reply, usage, ok = self.reply, self.reply.usage, status is _OK
-        chunks = list(map((-start_ns).__add__, reply.chunk_ns))
+        chunks = [at_ns - start_ns for at_ns in reply.chunk_ns]
         last_ns, text = reply.last_ns, reply.whole_text() if ok or chunks else None
-        return Record(
-            status=status,
-            error=None if ok else self.error(scrub),
-            scheduled_ns=self.scheduled_ns,
-            released_ns=self.released_ns,
-            started_ns=started_ns,
-            sent_ns=sent_ns,
-            first_token_ns=chunks[0] if chunks else None,
-            last_token_ns=last_ns - start_ns if last_ns else None,
-            chunk_ns=chunks,
-            stamp_error_ns=self.stamp_error_ns,
-            end_ns=self.end_ns - start_ns,
-            http_status=self.http_status or None,
-            finish_reason=reply.finish_reason and _storable(reply.finish_reason, scrub),
-            server_input_tokens=usage.input_tokens,
-            server_output_tokens=usage.output_tokens,
-            cached_tokens=usage.cached_tokens,
-            output_hash=None if text is None else xxh3_128_hexdigest(text.encode()),
-            output_text=scrub(text) if save_text and text is not None else None,
-            reasoning_tokens=usage.reasoning_tokens,
-            first_answer_ns=reply.first_answer_ns - start_ns if reply.first_answer_ns else None,
-            first_chunk_tokens=reply.first_chunk_tokens if len(chunks) != usage.output_tokens else None,
+        return Record(  # by position: so many keywords take as long as all the rest
+            status,
+            None if ok else self.error(scrub),
+            self.scheduled_ns,
+            self.released_ns,
+            started_ns,
+            sent_ns,
+            chunks[0] if chunks else None,
+            last_ns - start_ns if last_ns else None,
+            chunks,
+            self.stamp_error_ns,
+            self.end_ns - start_ns,
+            self.http_status or None,
+            reply.finish_reason and _storable(reply.finish_reason, scrub),
+            usage.input_tokens,
+            usage.output_tokens,
+            usage.cached_tokens,
+            None if text is None else xxh3_128_hexdigest(text.encode()),
+            scrub(text) if save_text and text is not None else None,
+            usage.reasoning_tokens,
+            reply.first_answer_ns - start_ns if reply.first_answer_ns else None,
+            reply.first_chunk_tokens if len(chunks) != usage.output_tokens else None,
+            url,
         )
 
     def _doubt(self, at_ns: int, earliest_ns: int) -> None:

@@ -1,22 +1,36 @@
-"""Turns rows into the bytes of requests, ahead of their time where that can be."""
+"""Turns rows into the bytes of requests."""
 
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
+import msgspec
 import xxhash
 
 from replay.run.shard.call import Call
 from replay.run.shard.messages import Plan, Row
 from replay.run.shard.prompt import Prompt
-from replay.wire import APIS, BodyOptions, api_of, encode_body
+from replay.trace.rows import Message, Request
+from replay.wire import Api, BodyOptions, api_of, encode_body
+
+_GAP = "\ufdd0gap\ufdd1"
+_json = msgspec.json.Encoder().encode
+
+
+class _Envelope(NamedTuple):
+    """What the requests of one pass to one API of one replica have in common."""
+
+    api: Api
+    options: BodyOptions
+    head: bytes  # a format, of the request's id, any conversation's number, and the body's length
 
 
 class Encoder:
     def __init__(self, plan: Plan) -> None:
         self.held = self.held_bytes = 0  # built, and not yet sent
         self._plan = plan
-        self._heads = [{name: replica.route.head(api) for name, api in APIS.items()} for replica in plan.replicas]
-        self._options = {(index, 0): replica.body for index, replica in enumerate(plan.replicas) if not plan.pass_rows}
         self._arriving: dict[int, dict[int, Prompt]] = {}  # the turns of compact conversations that are not all here
+        self._envelope, self._around = lru_cache(256)(self._new_envelope), lru_cache(4096)(self._body_around)
 
     def call_for(self, row: Row, rank: int) -> Call:
         if not (row.turn and self._plan.compact):
@@ -32,12 +46,20 @@ class Encoder:
         request = call.prompt.whole() if call.prompt else row.request
         origin = call.origin = row.conversation % len(plan.replicas)
         lap = -1 if row.position < 0 else plan.pass_rows and row.position // plan.pass_rows
-        options = self._options.get((origin, lap)) or self._options_for(origin, lap)
-        api, body = api_of(request, options), encode_body(request, options)
-        label = f"{plan.run_id}-{'warmup' if lap < 0 else f'pass{lap}'}" if lap else plan.run_id
-        session = f"{plan.session_header}: {label}-{row.conversation}\r\n" if plan.session_header else ""
-        rest = f"{label}-{row.request_id}\r\n{session}Content-Length: {len(body)}\r\n\r\n"
-        call.request = b"".join((self._heads[origin][api.name], rest.encode(), body))
+        api, options, head = self._envelope(origin, lap, request.endpoint)
+        first = request.messages[0]
+        # Most short requests are one text, which is several times quicker to put into a body that is kept ready.
+        if (
+            len(request.messages) == 1
+            and first.content
+            and not (first.extra or request.extra or first.content.isspace())
+        ):
+            around = self._around(origin, lap, request.endpoint, request.model, first.role, request.output_tokens)
+            body = _json(first.content)[1:-1].join(around)
+        else:
+            body = encode_body(request, options)
+        numbers = (row.request_id, row.conversation, len(body)) if plan.session_header else (row.request_id, len(body))
+        call.request = head % numbers + body
         call.reply, call.end_mark = api.reply(options, request.output_tokens), api.end_mark
         self.held += 1
         self.held_bytes += len(call.request)
@@ -48,12 +70,21 @@ class Encoder:
             self.held -= 1
             self.held_bytes -= len(call.request)
 
-    def _options_for(self, origin: int, lap: int) -> BodyOptions:
-        """A warm-up shares no salt with the measured prompts, and each pass opens with a word of its own."""
-        usual = self._plan.replicas[origin].body
-        opening = xxhash.xxh32_hexdigest(b"%d" % lap)[:6]
-        salt = None if lap < 0 else f"{opening} {usual.salt}" if usual.salt else opening
-        if len(self._options) > 1000:
-            self._options.clear()
-        options = self._options[origin, lap] = replace(usual, salt=salt)
-        return options
+    def _new_envelope(self, origin: int, lap: int, endpoint: str | None) -> _Envelope:
+        """A warm-up shares no salt with the measured prompts, and each pass of a loop opens with a word of its own."""
+        plan, options = self._plan, self._plan.replicas[origin].body
+        if lap < 0:
+            options = replace(options, salt=None)
+        elif plan.pass_rows:
+            options = replace(options, salt=f"{xxhash.xxh32_hexdigest(b'%d' % lap)[:6]} {options.salt or ''}".strip())
+        api = api_of(Request([], 0, endpoint=endpoint), options)
+        label = f"{plan.run_id}-{'warmup' if lap < 0 else f'pass{lap}'}" if lap else plan.run_id
+        session = f"{plan.session_header.replace('%', '%%')}: {label}-%d\r\n" if plan.session_header else ""
+        rest = f"{label}-%d\r\n{session}Content-Length: %d\r\n\r\n".encode()
+        return _Envelope(api, options, plan.replicas[origin].route.head(api).replace(b"%", b"%%") + rest)
+
+    def _body_around(
+        self, origin: int, lap: int, endpoint: str | None, model: str | None, role: str, output_tokens: int
+    ) -> list[bytes]:
+        request = Request([Message(role, _GAP)], output_tokens, model, endpoint)
+        return encode_body(request, self._envelope(origin, lap, endpoint).options).split(_GAP.encode())

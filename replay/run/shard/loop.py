@@ -59,7 +59,7 @@ class _Shard:
         self._recorder, self._refusals, self._warm_up = Recorder(plan), Refusals(plan.scrub), WarmUp(plan)
         self._in_flight: dict[Call, None] = {}
         self._start_ns = self._deadline_ns = NEVER
-        self._connecting_since_ns = self._told_s = self._streaming_tokens = 0
+        self._connecting_since_ns = self._told_s = self._looked_ns = self._streaming_tokens = 0
         self._prepared = False
         self._stop: Stop | None = None
         for _ in range(0 if plan.shared else plan.free_slots):
@@ -240,7 +240,9 @@ class _Shard:
         if now_ns >= self._deadline_ns and self._has_rows():
             self._run_out_of_time()
         self._streaming_tokens = sum(len(call.reply.chunk_ns) for call in self._in_flight)
-        self._recorder.unwritten += [call for call in self._in_flight if not call.noted and call.row.position >= 0]
+        new = takewhile(lambda call: call.began_ns >= self._looked_ns, reversed(self._in_flight))
+        self._recorder.unwritten += [call for call in new if call.row.position >= 0]
+        self._looked_ns = now_ns
         if self._overdue(now_ns):
             self._transport.catch_up()  # silence that is this process's own doing is not the server's
             for call in self._overdue(now_ns):

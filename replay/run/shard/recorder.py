@@ -32,8 +32,7 @@ class Recorder:
             call = calls.popleft()
             if call.recorded:
                 continue
-            record = call.record(start_ns, self._scrub, self._save_text)
-            record.url, call.noted = self._urls[call.origin], True
+            record = call.record(start_ns, self._scrub, self._save_text, self._urls[call.origin])
             keep(frame(_RECORD, record, call.row.position))
             if record.status is not _INTERRUPTED:
                 call.recorded = True
