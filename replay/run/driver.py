@@ -35,6 +35,8 @@ def run(trace: Path, output: Path, settings: Settings, watcher: Watcher, force: 
         journal = stack.enter_context(contextlib.closing(Journal(output)))
         journal.make_room(force, watcher.notify)
         check_output(output, force)
+        if not file.is_result and (taken := [name for name in file.columns if name not in file.trace_columns]):
+            watcher.notify(f"The result will not carry the trace's column {taken[0]}, since results use that name.")
         launch = prepare_launch(file, settings, watcher.notify)
         routes = [replica.route for replica in launch.replicas]
         samples = stack.enter_context(sampling(routes, watcher.notify)) if settings.server_metrics else None

@@ -1,9 +1,10 @@
 """Builds a result from a trace and a journal: at the end of a run, or after a crash."""
 
 import contextlib
+import gc
 import mmap
-from array import array
 from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,22 @@ import numpy as np
 import pyarrow as pa
 
 from replay.errors import InputError, ReplayError, setting
-from replay.trace.journal import JOURNAL_VERSION, MAGIC, Journal, Kind, decode_record, frames, journal_path
+from replay.trace.journal import JOURNAL_VERSION, MAGIC, Journal, Kind, frames, journal_path
 from replay.trace.metadata import RunMetadata
 from replay.trace.outcome import Record, Status, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
-from replay.trace.schema import OUTCOME_SCHEMA, OUTPUT_TEXT, PASS, URL
+from replay.trace.schema import KNOWN_FIELDS, OUTCOME_SCHEMA, OUTPUT_TEXT, PASS, URL
 from replay.trace.write import write_file
 
-_BATCH_ROWS = 2048
+_BATCH_ROWS = 4096
 _BATCH_BYTES = 2 << 20  # of records
 _CRASHED = {
     "reason": StopReason.RECOVERED,
     "message": "the client died, and this result was recovered from its journal",
 }
 _CRASHES = (StopReason.RECOVERED, StopReason.WORKER_LOST, StopReason.JOURNAL_FAILED)
+_decode_list = msgspec.msgpack.Decoder(list[tuple[Any, ...]]).decode
 
 
 class _Contents:
@@ -34,31 +36,55 @@ class _Contents:
 
     def __init__(self, data: bytes | mmap.mmap, rows: int) -> None:
         self.metadata: dict[str, Any] = {"stopped": _CRASHED}
-        self._data, self._starts, self._sizes = data, array("q", [0]) * rows, array("I", [0]) * rows
-        for kind, row, start, end in frames(data, len(MAGIC)):
-            if kind == Kind.RECORD:
-                while row >= len(self._starts):  # a further pass of a loop
-                    self._starts += array("q", [0]) * rows
-                    self._sizes += array("I", [0]) * rows
-                self._starts[row], self._sizes[row] = start, end - start
-            elif kind == Kind.METADATA:
+        self._data, self._spans = data, np.zeros((rows, 2), np.int64)
+        found = frames(data, len(MAGIC))
+        while len(some := np.fromiter(chain.from_iterable(islice(found, _BATCH_ROWS)), np.int64).reshape(-1, 4)):
+            for start, end in some[some[:, 0] == Kind.METADATA, 2:].tolist():
                 self.metadata |= msgspec.msgpack.decode(data[start:end])
-        self.passes = len(self._starts) // rows
+            records = some[some[:, 0] == Kind.RECORD]
+            if (last_row := records[:, 1].max(initial=0)) >= len(self._spans):  # in a further pass of a loop
+                self._spans.resize(((last_row // rows + 1) * rows, 2), refcheck=False)
+            self._spans[records[:, 1]] = records[:, 2:]  # of two for one row, the later stands
+            self._let_go()
+        self.passes = len(self._spans) // rows
         reason = (self.metadata["stopped"] or _CRASHED)["reason"]
         unsure = "; if it was due in the last moments, it may have been sent" if reason in _CRASHES else ""
-        self._unsent = Record(Status.UNSENT, f"the run stopped first ({reason}){unsure}")
+        self._unsent = msgspec.msgpack.encode(Record(Status.UNSENT, f"the run stopped first ({reason}){unsure}"))
 
-    def records(self, first: int, most: int) -> list[Record]:
-        """Those of the rows from `first` on: fewer than `most` if they are large."""
-        while most > 1 and sum(self._sizes[first : first + most]) > _BATCH_BYTES:
-            most //= 2
-        data, spans = (
-            self._data,
-            zip(self._starts[first : first + most], self._sizes[first : first + most], strict=True),
-        )
-        return [decode_record(data[start : start + size]) if size else self._unsent for start, size in spans]
+    def outcomes(self, first: int, most: int) -> dict[str, pa.Array]:
+        """The columns of the rows from `first` on: of fewer than `most` if their records are large."""
+        spans, data = self._spans[first : first + most], self._data
+        starts, ends = spans[: 1 + np.searchsorted(np.diff(spans).cumsum(), _BATCH_BYTES)].T.tolist()
+        payloads = [data[start:end] or self._unsent for start, end in zip(starts, ends, strict=True)]
+        self._let_go()
+        records = _decode_list(b"".join([b"\xdd", len(payloads).to_bytes(4), *payloads]))  # as one MessagePack array
+        values = dict(zip(Record.__struct_fields__, zip_longest(*records), strict=False))
+        return {name: _column(values.get(name, ()), len(records), name) for name in Record.__struct_fields__}
+
+    def _let_go(self) -> None:
+        """Of the pages that have been read, which would otherwise count as this process's memory."""
+        if isinstance(self._data, mmap.mmap):
+            self._data.madvise(mmap.MADV_DONTNEED)
 
 
+def _column(values: tuple[Any, ...], rows: int, name: str) -> pa.Array:
+    all_null = not values or (values[0] is None and values.count(None) == rows)
+    return pa.nulls(rows, KNOWN_FIELDS[name].type) if all_null else pa.array(values, KNOWN_FIELDS[name].type)
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Millions of values that form no cycle would set it off again and again, for half of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collector()
 def finish_result(trace: TraceFile, journal: Journal) -> Path:
     """Writes the result and empties the journal. Returns where the result is."""
     contents, output = _Contents(journal.contents(), trace.num_rows), journal.result
@@ -114,16 +140,12 @@ def _joined(trace: TraceFile, contents: _Contents, schema: pa.Schema) -> Iterato
     position = 0
     for batch in _passes(trace, contents.passes):
         while len(batch):
-            records = contents.records(position, len(batch))
-            columns = zip(*map(msgspec.structs.astuple, records), strict=True)
-            values: dict[str, Any] = dict(zip(Record.__struct_fields__, columns, strict=True))
-            values[PASS.name] = np.arange(position, position + len(records), dtype=np.int64) // trace.num_rows
-            rows = batch.slice(0, len(records))
-            yield pa.RecordBatch.from_arrays(
-                [pa.array(values[each.name], each.type) if each.name in values else rows[each.name] for each in schema],
-                schema=schema,
-            )
-            batch, position = batch.slice(len(records)), position + len(records)
+            columns = contents.outcomes(position, len(batch))
+            rows = len(columns["status"])
+            columns[PASS.name] = pa.array(np.arange(position, position + rows) // trace.num_rows, PASS.type)
+            arrays = [columns[name] if name in columns else batch[name][:rows] for name in schema.names]
+            yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+            batch, position = batch.slice(rows), position + rows
 
 
 def _passes(trace: TraceFile, passes: int) -> Iterator[pa.RecordBatch]:

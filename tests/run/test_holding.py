@@ -54,9 +54,7 @@ def until(condition):
 
 @pytest.mark.parametrize("limit", ["concurrency", "max_in_flight"])
 @pytest.mark.parametrize("workers", [1, 3])
-def test_a_freed_slot_goes_to_the_next_conversation_on_any_worker(
-    serve, trace_of, run, transport, limit, workers
-):
+def test_a_freed_slot_goes_to_the_next_conversation_on_any_worker(serve, trace_of, run, transport, limit, workers):
     async def script(x):  # one worker's requests hold all slots but one, to the end
         if x.request_id in (0, 3, 6):
             await until(lambda: len(server.requests) == 24)
@@ -91,9 +89,7 @@ def test_slow_handshakes_do_not_empty_a_closed_loop(slow_tls, trace_of, run, tra
 
 
 @pytest.mark.slow
-def test_the_start_is_bounded_and_shows_progress_and_a_slow_handshake_is_no_lag(
-    slow_tls, trace_of, tmp_path
-):
+def test_the_start_is_bounded_and_shows_progress_and_a_slow_handshake_is_no_lag(slow_tls, trace_of, tmp_path):
     server, result = slow_tls(4), tmp_path / "r.parquet"
     said = cli("run", trace_of(5), "--url", server.url, "-o", result, "--concurrency", 5, "--insecure").stderr
     assert "Connecting before the start: 5 " in said
