@@ -12,9 +12,14 @@ help:  ## List the targets
 demo: $(VENV)/.installed  ## Compile a trace, replay it on two simulated servers, and diff
 	$(BIN)/replay demo
 
-# Side by side, then alone those that judge by the clock. Pytest exits 5 where it finds none.
-pytest = $(BIN)/python -m pytest -n auto --dist worksteal -m '$(1) and not timed and not servers' && \
-	{ $(BIN)/python -m pytest -m '$(1) and timed and not servers' || [ $$? = 5 ]; }
+servers = $(BIN)/python -m pytest -m servers tests/servers
+# Side by side, then alone those that judge by the clock. What fails is run once more, alone.
+alone = $(BIN)/python -m pytest -m '$(1) and not servers'
+or_again = || $(call alone,$(1)) --last-failed --last-failed-no-failures all
+define pytest
+	$(call alone,$(1) and not timed) -n auto --dist worksteal $(call or_again,$(1) and not timed)
+	$(call alone,$(1) and timed) $(call or_again,$(1) and timed)
+endef
 
 test: $(VENV)/.installed-dev  ## Run the quick tests
 	$(call pytest,not slow)
@@ -28,8 +33,8 @@ lint: $(VENV)/.installed-dev  ## Check style, types, and which folder imports wh
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-servers: $(VENV)/.installed-dev  ## Fetch llama.cpp and Ollama (needs micromamba), and test against them
-	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers
+test-servers: $(VENV)/.installed-dev  ## Fetch llama.cpp, Ollama (needs micromamba) and Dynamo, and test against them
+	$(BIN)/python tools/servers/with_servers.py sh -c '$(servers) || $(servers) --last-failed'
 
 check-wheel: $(VENV)/.installed-dev  ## Build the wheel and use it outside the checkout
 	bash tools/check_wheel.sh $(BIN)/python

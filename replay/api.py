@@ -100,7 +100,7 @@ def run_trace(
             raise
     if stopped and stopped.reason is StopReason.INTERRUPTED:
         raise KeyboardInterrupt
-    if stopped:
+    if stopped and not stopped.reason.planned:
         _note(f"The run stopped early: {stopped.message}")
     try:
         return load(output)

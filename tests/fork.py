@@ -47,6 +47,8 @@ def forked(function, timeout=600):
 
 @functools.cache
 def _load_the_package():
+    for name in ("pandas", "scipy.special"):  # which each run or diff would load again
+        importlib.import_module(name)
     for module in pkgutil.walk_packages(replay.__path__, "replay."):
         if module.name != "replay.__main__":
             with contextlib.suppress(ImportError):  # of an optional dependency

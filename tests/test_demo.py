@@ -1,9 +1,13 @@
 import json
 import shlex
 
+import pytest
+
 from tests.support import cli
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_the_demo_finds_the_slower_server_twice_in_a_row_and_its_commands_are_true(tmp_path):
     out = tmp_path / "replay-demo"
     out.mkdir()

@@ -49,6 +49,7 @@ def url():
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize(("redirect", "code"), [(">&- 2>/dev/full", 1), (">/dev/full", 1), ("2>&- | true", 0)])
+@pytest.mark.slow
 def test_a_closed_or_full_stream_costs_no_result(redirect, code, url, trace_of, tmp_path):
     command = [*COMMAND, "run", trace_of(2), "--url", url, "-o", tmp_path / "r", "--duration", "1min"]
     shell = ["bash", "-c", f'set -o pipefail; "$@" {redirect}', "bash", *command]

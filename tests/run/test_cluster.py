@@ -17,6 +17,7 @@ from replay.run.workers.cluster import private_environment
 from tests.support import cli, environment, every, metadata_of, start_cli, warnings_of
 
 pytest.importorskip("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.timed]
 
 MS = 1_000_000
 RAY = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", "--disable-usage-stats"]

@@ -67,6 +67,7 @@ def test_a_signal_ends_the_run_with_a_whole_result_marked_partial(running, tmp_p
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_after_a_kill_everything_points_to_recover_which_gives_every_row(running, workers):
     process, server = running("--workers", workers)
     assert "still writing" in cli("recover", running.result, expect=2).stderr
@@ -98,6 +99,7 @@ def test_recover_refuses_a_changed_trace_and_force_loses_no_journal(running, ser
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_run_with_its_rows_accounted_for(running, number):
     process, server = running("--workers", 2)
     os.kill(children(process)[0], number)
@@ -108,6 +110,7 @@ def test_a_dead_worker_ends_the_run_with_its_rows_accounted_for(running, number)
     assert "partial" in warnings_of(running.result)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_keeps_the_journal(serve, trace_of, tmp_path):
     server, result = serve(), tmp_path / "r.parquet"
     small = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))}
@@ -121,6 +124,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_journal(serve, trace_of, tmp_pa
     assert metadata_of(result)["stopped"]["reason"] == "recovered"
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_live_view_that_ends_erased(serve, trace_of, tmp_path):
     server = serve(lambda x: x.stream(0.05, 0.01) if x.request_id else x.answer(500, b"\x1b]0;title\x07"))
     arguments = ["run", trace_of(arrival_ns=every(0.02, 60)), "--url", server.url, "-o", tmp_path / "r.parquet"]

@@ -81,6 +81,7 @@ def test_a_response_that_ends_just_after_its_reply_still_gives_its_connection_ba
     assert len({r.connection for r in server.requests}) < 20
 
 
+@pytest.mark.timed
 def test_slow_handshakes_do_not_empty_a_closed_loop(slow_tls, trace_of, run, transport):
     server = slow_tls(1, lambda x: x.stream(0.02))
     run(trace_of(24), server, concurrency=4, transport=transport, insecure=True)
@@ -89,6 +90,7 @@ def test_slow_handshakes_do_not_empty_a_closed_loop(slow_tls, trace_of, run, tra
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_the_start_is_bounded_and_shows_progress_and_a_slow_handshake_is_no_lag(slow_tls, trace_of, tmp_path):
     server, result = slow_tls(4), tmp_path / "r.parquet"
     said = cli("run", trace_of(5), "--url", server.url, "-o", result, "--concurrency", 5, "--insecure").stderr

@@ -107,6 +107,8 @@ def test_bodies_are_the_same_bytes_at_every_level_rate_and_number_of_workers(ser
     assert all(each == seen[0] for each in seen)
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_lateness_does_not_grow_over_a_run(serve, trace_of, run, transport):
     server = serve()
     run(trace_of(arrival_ns=every(0.002, 2000), output_tokens=1), server, transport=transport)
@@ -115,6 +117,8 @@ def test_lateness_does_not_grow_over_a_run(serve, trace_of, run, transport):
     assert min(offsets[-500:]) - min(offsets[:500]) < 20 * MS
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_waiting_for_a_slot_is_in_the_wait_and_not_in_the_latency(serve, trace_of, run, transport):
     server = serve(lambda x: x.stream(0.5))
     run(trace_of(arrival_ns=every(0.1, 8), output_tokens=1), server, max_in_flight=1, transport=transport)
@@ -147,7 +151,11 @@ def test_duration_stops_the_sending_and_lets_requests_finish(serve, trace_of, ru
     rows = run(trace_of(arrival_ns=[0, 0, 60_000 * MS, 61_000 * MS]), server, duration_s=0.4, workers=workers)
     assert [row["status"] for row in rows] == ["ok", "ok", "unsent", "unsent"]
     assert server.ids == [0, 1]
-    assert "partial" in warnings_of(run.path)
+    assert metadata_of(run.path)["stopped"] == {
+        "reason": "duration",
+        "message": "--duration stopped the sending after 0.4 s",
+    }
+    assert "partial" not in warnings_of(run.path)
 
 
 @pytest.mark.parametrize("load", [{}, {"concurrency": 2}, {"max_in_flight": 2}, {"workers": 3}])
@@ -187,6 +195,7 @@ def test_slots_are_totals_over_all_workers(serve, trace_of, run, limit, slots, w
     assert metadata_of(run.path)["client"]["workers"] == min(slots, workers)
 
 
+@pytest.mark.timed
 def test_workers_keep_one_schedule(serve, trace_of, run):
     server = serve()
     rows = run(trace_of(arrival_ns=every(0.02, 60)), server, workers=3)

@@ -126,6 +126,7 @@ def test_a_trace_beyond_the_context_is_refused_with_a_command_that_mends_it(comm
     assert [r.body["max_tokens"] for r in server.requests] == [5, 5]
 
 
+@pytest.mark.slow
 def test_a_soft_file_limit_is_raised_and_a_hard_one_is_blamed_on_the_client(command, serve, trace_of, transport):
     def limited(hard):
         return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))}

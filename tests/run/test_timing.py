@@ -35,6 +35,8 @@ def wait_for_records(result):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_a_stalled_client_is_named_and_its_stamps_stay_within_their_stated_error(trace_of, tmp_path, transport):
     trace, result = trace_of(arrival_ns=every(0.02, 100), output_tokens=20), tmp_path / "r.parquet"
     with witness(tmp_path) as (url, log):
@@ -53,6 +55,8 @@ def test_a_stalled_client_is_named_and_its_stamps_stay_within_their_stated_error
     assert sum(late > row["stamp_error_ns"] + 2 * MS for late, row in zip(late_ns, rows, strict=True)) <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.timed
 def test_a_calm_client_is_not_accused(trace_of, tmp_path, transport):
     trace, result = trace_of(arrival_ns=every(0.05, 20), output_tokens=5), tmp_path / "r.parquet"
     with witness(tmp_path, ttft_ms=1000, gap_ms=100) as (url, _):
@@ -61,6 +65,8 @@ def test_a_calm_client_is_not_accused(trace_of, tmp_path, transport):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.slow
+@pytest.mark.timed
 def test_the_kernel_stamps_a_token_that_arrives_while_the_client_is_stopped(serve, trace_of, tmp_path, scheme):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
@@ -76,6 +82,7 @@ def test_the_kernel_stamps_a_token_that_arrives_while_the_client_is_stopped(serv
     assert row["stamp_error_ns"] == metadata_of(result)["client"]["unstamped_reads"] == 0
 
 
+@pytest.mark.slow
 def test_a_stall_longer_than_the_timeout_is_not_blamed_on_the_server(serve, trace_of, tmp_path, transport):
     server, result = serve(lambda x: x.stream(gap=0.05)), tmp_path / "r.parquet"
     flags = ["--timeout", 0.5, "--transport", transport]

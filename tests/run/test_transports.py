@@ -179,6 +179,7 @@ def test_a_stream_far_longer_than_the_timeout_meets_none(one):
     assert one(*[delta(content="a"), 0.1] * 25, END, timeout_s=0.8)["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_keep_alive_server_needs_few_connections_and_gets_no_cookies(serve, trace_of, run, transport):
     async def script(x):
         await asyncio.sleep(0.003)
@@ -204,6 +205,7 @@ def test_a_server_that_closes_after_each_stream_costs_no_request(serve, trace_of
     assert server.ids == list(range(200))
 
 
+@pytest.mark.slow
 def test_idle_connections_are_retired_before_a_server_would_close_them(serve, trace_of, run, transport):
     server = serve(idle=5)
     rows = run(trace_of(arrival_ns=[0, 600 * MS, 3200 * MS]), server, transport=transport)

@@ -104,6 +104,7 @@ def test_an_edited_trace_replays_and_its_result_has_the_hashes_of_what_was_sent(
     assert same.items() <= metadata_of(run.path).items()
 
 
+@pytest.mark.slow
 def test_a_result_is_a_trace_and_opens_in_other_tools(serve, trace_of, run, tmp_path):
     import datasets
 
@@ -154,6 +155,7 @@ def test_a_file_that_cannot_be_replayed_is_refused_with_the_cause(serve, trace_o
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_a_damaged_or_cut_file_is_refused_or_read_right(tmp_path):
     path = write_trace(tmp_path / "t", **random_columns(random.Random(1), 20))
     whole, table, refused = path.read_bytes(), replay.load(path), 0
@@ -169,6 +171,7 @@ def test_a_damaged_or_cut_file_is_refused_or_read_right(tmp_path):
     assert refused > 750
 
 
+@pytest.mark.slow
 def test_damage_to_the_footer_of_an_edited_file_is_refused_or_harmless_but_never_a_crash(tmp_path):
     path = write_trace(tmp_path / "t", 3)
     pq.write_table(pq.read_table(path), path)

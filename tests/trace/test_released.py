@@ -74,3 +74,13 @@ def test_a_stored_looped_result_of_a_fleet_reports_and_is_the_trace_of_its_first
     assert looped.metadata["requires"] == ["compact", "graph", "passes"]
     assert looped.count_hashes() == AGENT_HASHES
     assert replay.summarize(looped.path)["completed"] == 56
+
+
+def test_a_journal_of_a_looped_run_on_a_fleet_gives_its_passes(tmp_path):
+    for name in ("trace.parquet", "killed.parquet.journal"):
+        shutil.copy(AGENTS / name, tmp_path)
+    recover(tmp_path / "killed.parquet")
+    rows = replay.load(tmp_path / "killed.parquet").to_pylist()
+    assert TraceFile(tmp_path / "killed.parquet").count_hashes() == AGENT_HASHES
+    assert ({row["pass"] for row in rows}, len({row["url"] for row in rows} - {None})) == ({0, 1}, 2)
+    assert [row["status"] for row in rows].count("ok") == 9

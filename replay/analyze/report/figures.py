@@ -87,6 +87,8 @@ class Collector:
     def add(self, rows: Batch, chosen: Mask) -> None:
         ok = chosen & rows.ok
         cached, prefix, length = (rows[name][ok] for name in ("cached_tokens", "prefix_tokens", "input_tokens"))
+        # Tool definitions come before any prefix. They count as far as the server counted them.
+        tools = np.clip(rows.tokens_in[ok] - length, 0, np.nan_to_num(rows["tool_tokens"][ok]))
         found = {
             "completed": ok,
             "failed": rows.failed[chosen],
@@ -97,7 +99,8 @@ class Collector:
             "cache_known": cached >= 0,  # once is enough: some servers leave out a count of none
             "cached": cached,
             "reuse_unknown": np.isnan(prefix + length),
-            "prefix": prefix,
+            "prefix": prefix + tools * (prefix > 0),
+            "reusable": length + tools,
             "length_unknown": np.isnan(length),
             "length": length,
             "tools": rows["tool_tokens"][ok],
@@ -124,7 +127,7 @@ class Collector:
             None if totals["length_unknown"] else totals["length"] + totals["tools"],
             totals["tokens_out"],
             cache_hit_rate=totals["cached"] / tokens_in if totals["cache_known"] and tokens_in else None,
-            ideal_cache_hit_rate=totals["prefix"] / totals["length"] if reuse_known else None,
+            ideal_cache_hit_rate=totals["prefix"] / totals["reusable"] if reuse_known else None,
             attainment=None if good is None else good / max(totals["completed"] + totals["failed"], 1),
             rates=rates_of(totals["completed"], good, tokens_in, totals["tokens_out"], duration_s),
             latencies={each: statistics_of(self._samples(each), self._quantiles) for each in self._latencies},

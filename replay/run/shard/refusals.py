@@ -19,6 +19,7 @@ def _leave_out(field: str) -> str:
     return f"Leave it out with {setting('extra_body', json.dumps({field: None}))}."
 
 
+_ONLY_IGNORE_EOS = f"{_leave_out('min_tokens')} ignore_eos still forces the length."
 _BY_STATUS = {
     "40[13]": f"Set OPENAI_API_KEY (for the Messages API, ANTHROPIC_API_KEY), or pass {setting('api_key_env')}.",
     "407": "The proxy wants a login: put it in the proxy's URL, or add the server to NO_PROXY.",
@@ -27,8 +28,9 @@ _BY_STATUS = {
 }
 _BY_WORDS = {  # the server's own; most specific first
     _TOO_LONG: "Filter the trace: replay convert TRACE -o NEW --max-total-tokens N.",
+    "(?is)min_tokens.*speculative": _ONLY_IGNORE_EOS,
     "ignore_eos": f"Pass {setting('force_length', False)}, or name the server's kind with {setting('engine')}.",
-    "min_(new_)?tokens|min_length": f"{_leave_out('min_tokens')} ignore_eos still forces the length.",
+    "min_(new_)?tokens|min_length": _ONLY_IGNORE_EOS,
     "max_tokens.*max_completion_tokens": f"Pass {setting('engine', 'openai')}, which sends max_completion_tokens.",
     "cache_salt|cache_prompt": f"Pass {setting('salt', 'TEXT')} in place of {setting('fresh_cache')}.",
     **{field: _leave_out(field) for field in ("temperature", "stream_options")},
