@@ -103,3 +103,9 @@ def test_inspect_shows_a_request_as_sent_and_obeys_no_text_in_it(tmp_path):
     assert "\x1b" not in shown.stdout + shown.stderr + view.stdout
     assert "[bold]x[/nope]" in view.stdout
     assert "from 4 to 9" in cli("inspect", path, "--request", 10, expect=2).stderr
+
+
+def test_one_conversation_with_pauses_is_not_said_to_be_due_at_once(tmp_path):
+    source = ROOT / "tests/compile/cases/session_delay.jsonl"
+    said = cli("convert", source, "-o", tmp_path / "t.parquet", "--tokenizer", "words").stdout
+    assert said.endswith(": 2 requests in 1 conversation, 85 input and 10 output tokens.\n")

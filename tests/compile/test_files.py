@@ -78,6 +78,7 @@ def test_a_folder_is_its_data_files_in_order(make, save, tmp_path):
     assert "not read (1): x.png" in made.notes
 
 
+@pytest.mark.slow
 def test_a_hugging_face_dataset_is_read_by_split(make, save, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
     save(CHATS, "set/train.jsonl")

@@ -123,6 +123,7 @@ def ours(make):
     return make(ROOT / "traces/example_chats.jsonl", tokenizer=GPT2, turns="all", think_time=1, rate=2, tag="t")
 
 
+@pytest.mark.slow
 def test_a_trace_of_ours_converts_to_itself_and_keeps_its_requests_at_a_new_rate(make, ours):
     assert make(ours.path, tokenizer=None).rows == ours.rows
     retimed = make(ours.path, tokenizer=None, rate=9)

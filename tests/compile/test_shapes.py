@@ -94,6 +94,7 @@ def test_generated_conversations_carry_their_history(make):
     assert made.said(2)[:3] == made.said(1)
 
 
+@pytest.mark.slow
 def test_prefixes_are_picked_evenly_or_by_zipf(make):
     def counts(pick):
         made = make(n=2000, prefix_tokens=3, prefixes=4, prefix_pick=pick, **SMALL)
