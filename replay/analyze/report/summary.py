@@ -43,9 +43,9 @@ class Report:
 
     @property
     def slo_unjudged(self) -> bool:
-        """It limits TPOT, and replies had several tokens, yet none has a TPOT."""
+        """It limits TPOT, and replies had several tokens, yet none came in two events, which would bound it."""
         several_tokens = self.figures.output_tokens > self.figures.completed
-        return bool(self.slo and self.slo.tpot_ms) and several_tokens and not self.figures.has(Latency.TPOT)
+        return bool(self.slo and self.slo.tpot_ms) and several_tokens and not self.figures.has(Latency.ITL)
 
     def as_json(self) -> dict[str, Any]:
         steady = self.steady
