@@ -57,9 +57,10 @@ class Setting:
 # A client is a generator: it yields its command, and when that has run, its own TTFTs, E2Es and ITLs in ms.
 
 
-def replay(setting: Setting, transport: str = "kernel") -> Iterator:
+def replay(setting: Setting, transport: str = "kernel", checkout: Path | None = None) -> Iterator:
+    program = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P", "-m", "replay"] if checkout else REPLAY
     result = setting.scratch / "result.parquet"
-    yield [*REPLAY, "run", setting.trace, "--url", setting.url, "-o", result, "--workers", 1, "--transport", transport]
+    yield [*program, "run", setting.trace, "--url", setting.url, "-o", result, "--workers", 1, "--transport", transport]
     rows = pq.read_table(result, filters=[("status", "=", "ok")])
     sent, first, last = (rows[name].to_numpy() for name in ("sent_ns", "first_token_ns", "last_token_ns"))
     gaps = np.concatenate([np.diff(stamps) for stamps in rows["chunk_ns"].to_numpy()])
@@ -228,8 +229,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--ladder-only", action="store_true", help="leave out the burst and the long prompts")
+    parser.add_argument("--beside", type=Path, help="a checkout of another version, run as the client `beside`")
     args = parser.parse_args()
     clients = args.clients.split(",") if args.clients else [c for c in CLIENTS if args.peers or c.startswith("replay")]
+    if args.beside:
+        CLIENTS["beside"] = lambda setting: replay(setting, checkout=args.beside)
+        clients.append("beside")
     if args.peers:
         install_peers(args.peers, clients)
     elif {"vllm-rs", "aiperf"} & set(clients):

@@ -60,9 +60,7 @@ def run(
     if stop and not stop.reason.planned:
         raise ReplayError(f"The run stopped early: {stop.message}")
     if error_rate > tolerated:
-        raise ReplayError(
-            f"{error_rate:.1%} of the requests failed, over --max-error-rate {max_error_rate}."
-        )
+        raise ReplayError(f"{error_rate:.1%} of the requests failed, over --max-error-rate {max_error_rate}.")
 
 
 @app.command(epilog="Example: replay recover a.parquet")

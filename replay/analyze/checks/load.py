@@ -21,6 +21,7 @@ from replay.trace.read import TraceFile
 
 _TOLERANCE = 0.1  # of the slots' time, and of the duration
 _HANDOVER_MS = 1  # what a client with time to spare may take to refill a slot
+_HICCUP_MS = 20  # any busy machine holds up every slot this long now and then
 _SATURATED = 0.9  # of a core
 _LATE_MS, _LATE_SHARE = 50, 0.02
 _COLUMNS = ("status", "scheduled_ns", "released_ns", "started_ns", "sent_ns", "end_ns")
@@ -105,7 +106,7 @@ def _idle_slots(wanted_ns: float, held_ns: float, sends: _Sends, run: RunMetadat
     load, slots, begun = run.settings.load, run.settings.load.slots or 0, ~np.isnan(sends.sent)
     lost_ns = wanted_ns - held_ns
     excused_ns = 0 if (run.client.busy or 0) >= _SATURATED else _HANDOVER_MS * MS * begun.sum()
-    if lost_ns > max(_TOLERANCE * wanted_ns, excused_ns):
+    if lost_ns > max(_TOLERANCE * wanted_ns, excused_ns, _HICCUP_MS * MS * slots):
         lag_ns, connecting_ns = np.nansum(sends.lag), np.nansum(sends.connecting)
         cause, why = _blame(lag_ns, connecting_ns, lost_ns - lag_ns - connecting_ns, run)
         share = lost_ns / wanted_ns
