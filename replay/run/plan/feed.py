@@ -12,7 +12,7 @@ from replay.run.shard import Parcel, Row, Turn
 from replay.trace.read import TraceFile
 from replay.trace.rows import requests_in
 
-_PARCEL_ROWS, _PARCEL_BYTES = 256, 128 << 10  # few enough to be unpacked between two sends
+_PARCEL_ROWS, _PARCEL_BYTES = 128, 128 << 10  # few enough to be unpacked between two sends
 _READ_ROWS = 1024
 _KEPT_BYTES = 16 << 20  # a smaller trace is read before the run, not during it
 _MOST_QUEUED = 2048  # parcels that wait for a slow shard; beyond that the others wait too

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic_ns
 
+_MARGIN_NS = 60_000  # a step whose code has left the caches takes longer than it lately did
+
 
 @dataclass(slots=True)
 class IdleTask:
@@ -20,7 +22,9 @@ def do_idle_tasks(tasks: list[IdleTask], next_send_ns: Callable[[], int], just_s
     again_ns = send_ns  # a task that does not fit waits for the gap after that send
     for task in tasks:
         if now_ns >= task.due_ns:
-            if now_ns + task.cost_ns > send_ns and not (just_sent and now_ns > task.due_ns + task.patience_ns):
+            if now_ns + task.cost_ns + _MARGIN_NS > send_ns and not (
+                just_sent and now_ns > task.due_ns + task.patience_ns
+            ):
                 continue
             more = task.step()
             began_ns, now_ns, send_ns = now_ns, monotonic_ns(), next_send_ns()

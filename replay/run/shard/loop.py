@@ -77,9 +77,9 @@ class _Shard:
     def _replay(self) -> None:
         transport, shared = self._transport, self._plan.shared
         tasks = [
-            IdleTask(self._read_rows, 2 * _MS, 20 * _MS),
-            IdleTask(self._supply.build_some, _MS, 20 * _MS),
-            IdleTask(self._tend_connections, 2 * _MS, 10 * _MS),
+            IdleTask(self._read_rows, 10 * _MS, 20 * _MS),
+            IdleTask(self._supply.build_some, 4 * _MS, 20 * _MS),
+            IdleTask(self._tend_connections, 4 * _MS, 10 * _MS),
             IdleTask(self._write_down, 5 * _MS, 50 * _MS),
             IdleTask(self._look_over_streams, 50 * _MS, 100 * _MS),
             IdleTask(self._report, 20 * _MS, 100 * _MS),
