@@ -30,7 +30,7 @@ _LIFETIME_NS = {State.FRESH: 2 * MOST_IDLE_NS, State.DRAINING: LINGER_NS, State.
 _FRESH, _BUSY, _IDLE = State.FRESH, State.BUSY, State.IDLE  # for speed: an enum is slow to look in
 _LEAST_LEAD_NS = 50_000_000
 _NEXT_ADDRESS_NS = 300_000_000
-_JUST_SEEN_NS = 20_000_000  # for one that was read so lately, the looks at all sockets suffice to see a close
+_BUSY_NS, _JUST_SEEN_NS = 1_000_000, 20_000_000  # since the pool was last used, and a connection last read
 
 
 class Pool:
@@ -44,7 +44,7 @@ class Pool:
         self.opening, self._fresh, self._idle = (self._in[state] for state in (State.OPENING, State.FRESH, State.IDLE))
         self.waiting: OrderedDict[Exchange, int] = OrderedDict()  # for a connection, and since when
         self._keeps_alive = False
-        self._handshake_ns = self._no_spares_until_ns = 0
+        self._handshake_ns = self._taken_ns = self._no_spares_until_ns = 0
         self._first_uses_ns: deque[int] = deque()
 
     @property
@@ -54,9 +54,11 @@ class Pool:
     def take(self) -> Connection | None:
         """A connection that is ready, now BUSY."""
         idle, fresh, now_ns = self._idle, self._fresh, monotonic_ns()
+        # Asking a socket whether it is still open also warms it up for the send. A busy pool needs neither.
+        is_busy, self._taken_ns = now_ns - self._taken_ns < _BUSY_NS, now_ns
         while idle or fresh:
             connection = (idle.popitem() if idle else fresh.popitem(last=False))[0]
-            just_seen = now_ns - connection.emptied_ns < _JUST_SEEN_NS
+            just_seen = is_busy and now_ns - connection.emptied_ns < _JUST_SEEN_NS
             if just_seen or (now_ns - connection.since_ns < _LIFETIME_NS[connection.state] and connection.is_alive()):
                 if connection.state is _FRESH:
                     self._first_uses_ns.append(now_ns)
