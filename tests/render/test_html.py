@@ -55,6 +55,7 @@ def plots_of(page):
 
 
 @pytest.mark.parametrize(("make", "charts"), [(report_page, 7), (diff_page, 10), (sweep_page, 5)])
+@pytest.mark.slow
 def test_a_browser_draws_every_chart_and_obeys_no_users_text(tmp_path, make, charts):
     if not (browser := next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)):
         pytest.skip("no Chromium on PATH")

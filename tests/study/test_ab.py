@@ -56,6 +56,7 @@ def test_a_wrong_second_server_costs_nothing(serve, trace_of, tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.slow
 def test_a_stopped_study_goes_on_and_sends_no_whole_run_again(serve, trace_of, tmp_path, ending, status):
     a, b = serve(), serve(lambda exchange: asyncio.sleep(100))
     arguments = ["ab", trace_of(4), *urls(a, b), "-o", tmp_path / "ab", "--runs", 1]
