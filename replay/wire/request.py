@@ -10,6 +10,8 @@ from replay.wire.engines import ENGINES, Engine
 
 Json = dict[str, Any]
 
+ONLY_IN_CHAT = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "functions", "audio")
+
 
 class Message(Protocol):
     role: str

@@ -10,6 +10,7 @@ import msgspec
 from replay.wire.failure import StreamError
 from replay.wire.reply import MOST_TOKENS, UNREADABLE, Count, Decoder, Reply, Usage, decode
 from replay.wire.request import (
+    ONLY_IN_CHAT,
     BodyOptions,
     Json,
     Request,
@@ -26,7 +27,6 @@ from replay.wire.request import (
 )
 
 HEADERS = {"anthropic-version": "2023-06-01"}
-_LACKING = ("seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "functions", "audio")
 _SYSTEM_ROLES = ("system", "developer")
 _DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
 _CACHE_MARK = {"type": "ephemeral"}
@@ -41,7 +41,7 @@ def body(request: Request, options: BodyOptions) -> Json:
     if text := "\n\n".join(map(text_of, system)):
         fields["system"] = text
     if request.extra:
-        _add_fields(fields, fields_to_translate(request, options, _LACKING))
+        _add_fields(fields, fields_to_translate(request, options, ONLY_IN_CHAT))
     if options.mark_cache:
         _mark_for_caching(fields)
     fields["stream"] = options.stream

@@ -7,6 +7,7 @@ import msgspec
 from replay.wire.failure import StreamError
 from replay.wire.reply import Count, Decoder, Reply, Usage, decode
 from replay.wire.request import (
+    ONLY_IN_CHAT,
     BodyOptions,
     Json,
     Request,
@@ -22,7 +23,7 @@ from replay.wire.request import (
     unknown,
 )
 
-_LACKING = ("stop", "seed", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "functions", "audio")
+_LACKING = ("stop", *ONLY_IN_CHAT)
 
 
 def body(request: Request, options: BodyOptions) -> Json:
