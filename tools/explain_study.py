@@ -1,6 +1,6 @@
 """Plants each cause of a slow tail, and caches of known sizes, and counts how often `replay explain` finds them.
 
-python tools/explain_study.py sim|dynamo [--runs 10] [--only NAME]... [--keep DIR]
+python tools/explain_study.py sim|dynamo [--runs 10] [--seed 0] [--only NAME]... [--keep DIR]
 
 A run takes about 6 s. With --keep, the results stay, and a later study judges them again without running anything.
 """
@@ -8,6 +8,7 @@ A run takes about 6 s. With --keep, the results stay, and a later study judges t
 import argparse
 import asyncio
 import contextlib
+import itertools
 import random
 import signal
 import subprocess
@@ -32,6 +33,7 @@ import with_servers
 
 SHORT = {"input_tokens": "uniform:150,250", "output_tokens": 8}
 ALIKE = {"input_tokens": 2000, "output_tokens": 100}
+MIXED = {"input_tokens": "uniform:300,1200", "output_tokens": "uniform:10,30"}
 ZIPF = {"prefix_tokens": 1000, "prefixes": 150, "prefix_pick": "zipf:1", "input_tokens": 100, "output_tokens": 4}
 CHATS = {
     "turns": "uniform:2,6",
@@ -63,9 +65,11 @@ CAUSES = {
     "other_prefills-alike": Plant({"n": 50, "rate": 7, "arrival": "gamma:3", "traffic": [ALIKE]}),
     "own_prompt": Plant(long_prompts(40, 0.1, 8000), "--concurrency 1"),
     "queue": Plant({"n": 80, "rate": 14, "arrival": "gamma:3", "traffic": [SHORT | {"output_tokens": 20}]}, slots=4),
+    "queue-mixed": Plant({"n": 50, "rate": 9, "arrival": "gamma:2", "traffic": [MIXED]}, slots=2),
     "cache_miss": Plant({"n": 80, "traffic": [DOCUMENTS]}, "--concurrency 1", cache_tokens=12800),
     "client": Plant(STEADY),  # is stopped for a moment
     "unexplained": Plant(STEADY),  # a proxy holds some requests back
+    "unexplained-pause": Plant(STEADY),  # a proxy holds everything back, once
     "none": Plant(STEADY | {"arrival": "constant"}),
 }
 CACHES = {
@@ -86,14 +90,18 @@ def server_for(kind, plant):
     return servers.dynamo(*f"{flags} --num-workers {plant.workers} --speedup-ratio {plant.speedup}".split())
 
 
-def erratic_proxy(url):
-    """Its URL. It holds one request in twenty back for half a second."""
-    loop, chance = asyncio.new_event_loop(), random.Random(0)
+def erratic_proxy(url, pauses):
+    """Its URL. It holds one request in twenty back for half a second, or else pauses for a second at the fiftieth."""
+    loop, chance, posts, resumes_s = asyncio.new_event_loop(), random.Random(0), itertools.count(), 0
 
     async def copy(reader, writer):
+        nonlocal resumes_s
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := await reader.read(1 << 16):
-                await asyncio.sleep(0.5 * (data.startswith(b"POST") and chance.random() < 0.05))
+                if data.startswith(b"POST") and pauses and next(posts) == 50:
+                    resumes_s = time.monotonic() + 1
+                is_held = data.startswith(b"POST") and not pauses and chance.random() < 0.05
+                await asyncio.sleep(max(0.5 * is_held, resumes_s - time.monotonic()))
                 writer.write(data)
 
     async def serve(reader, writer):
@@ -118,11 +126,11 @@ def run(trace, result, url, flags, stall=False):
         sys.exit(said)
 
 
-def results(kind, name, plant, folder, runs):
+def results(kind, name, plant, folder, seeds):
     """Each seed's result, and where there are long prompts, the result of the same prompts' run without those."""
     with contextlib.ExitStack() as stack:
         url = None
-        for seed in range(runs):
+        for seed in seeds:
             trace, result, without = (
                 folder / f"{kind}-{name}-{seed}{end}.parquet" for end in ("-trace", "", "-without")
             )
@@ -133,7 +141,8 @@ def results(kind, name, plant, folder, runs):
                 if name == "other_prefills":
                     short = replay.load(trace).filter(pc.field("tag") == "short")
                     replay.run_trace(short, without, url=url, salt="again", force=True)
-                run(trace, result, erratic_proxy(url) if name == "unexplained" else url, plant.flags, name == "client")
+                through = erratic_proxy(url, name.endswith("pause")) if name.startswith("unexplained") else url
+                run(trace, result, through, plant.flags, name == "client")
             yield trace, result, without
 
 
@@ -164,9 +173,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("server", choices=["sim", "dynamo"])
     parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0, help="of the first run")
     parser.add_argument("--only", action="append", choices=[*CAUSES, *CACHES])
     parser.add_argument("--keep", type=Path)
     options = parser.parse_args()
+    seeds = range(options.seed, options.seed + options.runs)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     if options.server == "dynamo":
         fetch.FETCH["dynamo"]()
@@ -177,9 +188,7 @@ def main():
             plant, judge = (CAUSES[name], judge_cause) if name in CAUSES else (CACHES[name], judge_cache)
             if plant.workers > 1 and options.server == "sim":
                 continue  # it has no router
-            verdicts = [
-                judge(name, plant, *each) for each in results(options.server, name, plant, folder, options.runs)
-            ]
+            verdicts = [judge(name, plant, *each) for each in results(options.server, name, plant, folder, seeds)]
             print(f"{name}: right in {sum(right for right, _ in verdicts)} of {len(verdicts)}")
             print(*(f"  {'ok   ' if right else 'WRONG'} {said}" for right, said in verdicts), sep="\n", flush=True)
 

@@ -1,6 +1,7 @@
 """Runs with a known cause: from a queue worked out here, and from the simulated server."""
 
 import heapq
+import itertools
 import json
 import random
 
@@ -13,6 +14,7 @@ from pytest import approx
 import replay
 from replay.analyze.explain import explain
 from replay.sim.child import simulated_server
+from tests.analyze.engine import planted
 from tests.analyze.results import failed, row, unsent, varied, write
 from tests.analyze.test_cache_model import plain_lru
 from tests.support import cli
@@ -66,6 +68,34 @@ def test_the_planted_cause_has_most_of_the_tail(explained, cause):
     assert found["causes"][0]["cause"] == cause and shares[0] > 0.7
     assert shares == sorted(shares, reverse=True) and sum(shares) == approx(1) and len(shares) == 6
     assert bool(found["culprits"]) == (cause == "other_prefills")
+
+
+@pytest.mark.parametrize(
+    ("plant", "cause"),
+    [
+        ("full batch", "queue"),
+        ("many prefills", "other_prefills"),
+        ("long prompts", "other_prefills"),
+        ("pause", "unexplained"),
+    ],
+)
+def test_the_cause_is_found_nine_times_in_ten_whatever_the_engine(explained, plant, cause):
+    runs = itertools.islice(filter(None, (planted(plant, seed) for seed in range(1000))), 20)
+    firsts = [next(iter(explained(rows)["causes"]), {}).get("cause") for rows in runs]
+    assert firsts.count(cause) >= 18
+
+
+def test_an_overloaded_server_has_a_tail_though_its_median_waited_too(explained):
+    burst = [row(i, due=i, ttft=20 + 100 * i, tokens=10) for i in range(20)]
+    rows = [*burst, *(row(i, due=90 * i - 1800, ttft=1820 + 10 * i, tokens=10) for i in range(20, 30))]
+    found = explained(rows)
+    assert found["p99_ttft_ms"] < 1.8 * found["median_ttft_ms"] and found["causes"][0]["cause"] == "queue"
+
+
+def test_culprits_that_delayed_most_of_the_run_are_all_named(explained):
+    every = range(5, 400, 25)
+    found = explained(served(lambda i: {"input_tokens": 30_000} if i in every else {}))
+    assert found["median_ttft_ms"] > 200 and sorted(found["culprits"]) == list(every)
 
 
 def test_the_culprits_are_named_and_the_run_without_them_foreseen(explained):

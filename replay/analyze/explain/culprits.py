@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.explain.causes import Cause, Split, is_long
-from replay.analyze.explain.spans import Level
+from replay.analyze.explain.causes import Cause, Split
+from replay.analyze.explain.prefill import is_long
+from replay.analyze.explain.spans import Spans
 from replay.analyze.explain.timings import Timings
 from replay.analyze.metrics import Floats, Integers, Mask
 
@@ -33,10 +34,10 @@ class Blame:
     held_by: Integers  # for each request, the position of the culprit that it waited for, or -1
 
 
-def blame(run: Timings, split: Split, slow: Mask, least_ms: float) -> Blame:
-    """A culprit has a prefill of `least_ms` or more, and cost others as much."""
-    suspect = is_long(split.prefill) & (split.prefill >= least_ms)
-    held = np.where(slow, split.of(Cause.OTHER_PREFILLS), 0)
+def blame(run: Timings, split: Split, least_ms: float) -> Blame:
+    """A culprit has a prefill of `least_ms` or more, and cost others as much. A shorter wait is no delay."""
+    suspect = is_long(run, split.prefill) & (split.prefill >= least_ms)
+    held = np.where((behind := split.of(Cause.OTHER_PREFILLS)) >= least_ms, behind, 0)
     delayed, stalled, cost = np.zeros((3, len(run)))
     for server in np.unique(run.server):
         own = run.server == server
@@ -50,11 +51,11 @@ def blame(run: Timings, split: Split, slow: Mask, least_ms: float) -> Blame:
         ends = part.first[guilty[own]]
         order = np.argsort(ends)
         next_to_end = own[guilty[own]][order][np.minimum(np.searchsorted(ends[order], part.sent), len(ends) - 1)]
-        prefills = Level.of(starts, ends)
+        prefills = Spans.of(starts, ends)
         waited_for_one = ~guilty[own] & (held[own] > 0) & (prefills.within(part.sent, part.first) > 0)
         held_by[own] = np.where(waited_for_one, next_to_end, -1)
         froze += int((split.stalled[own] & (prefills.within(part.gap_start, part.gap_end) > 0)).sum())
-        touched[own] = Level.of(starts, _recovered(part, ends)).within(part.sent, part.first) > 0
+        touched[own] = Spans.of(starts, _recovered(part, ends)).within(part.sent, part.first) > 0
 
     culprits = [
         Culprit(
@@ -70,15 +71,15 @@ def blame(run: Timings, split: Split, slow: Mask, least_ms: float) -> Blame:
 
 
 def _harm(run: Timings, prefill: Floats, held: Floats, stalled: Mask) -> tuple[Floats, Floats, Floats]:
-    """For each request's prefill: the slow requests and the stalls that it overlapped, and its share of their time."""
+    """For each request's prefill: the delays and the stalls that it overlapped, and its share of their time."""
     starts, ends = run.first - prefill, run.first
-    prefills, waiting = Level.of(starts, ends), held > 0
+    prefills, waiting = Spans.of(starts, ends), held > 0
     spans = (run.sent[waiting], starts[waiting]), (run.gap_start[stalled], run.gap_end[stalled])
     lost = held[waiting], (run.gap_end - run.gap_start)[stalled]
     counts, cost = [], np.zeros(len(run))
     for (since, until), time in zip(spans, lost, strict=True):
         shares = np.minimum(time / np.maximum(prefills.within(since, until), 1e-6), 1)  # prefills may run side by side
-        cost += Level.of(since, until, shares).within(starts, ends)
+        cost += Spans.of(since, until, shares).within(starts, ends)
         counts.append(np.searchsorted(np.sort(since), ends) - np.searchsorted(np.sort(until), starts, "right"))
     return counts[0].astype(float), counts[1].astype(float), cost
 

@@ -10,7 +10,6 @@ from replay.analyze.explain import words
 from replay.analyze.explain.fit import CacheFit, fit_cache
 from replay.analyze.explain.tail import Tail, slow_tail
 from replay.analyze.explain.timings import Timings, read_timings
-from replay.analyze.metrics import Latency, LatencyMetric
 from replay.analyze.report import Report, run_report
 from replay.analyze.runs import open_runs
 from replay.errors import InputError
@@ -98,9 +97,7 @@ def explain_run(file: TraceFile, report: Report) -> Explanation:
     if not len(run):
         return Explanation(report, run, None, None, None, cache, [])
     median, p99 = np.percentile(run.felt, [50, 99]).tolist()
-    # Most gaps hold no prefill, so ITL gives a plain decode step, unless an event holds several tokens.
-    steps = (report.figures.value(LatencyMetric("median", latency)) for latency in (Latency.ITL, Latency.TPOT))
-    tail, notes = slow_tail(run, min(filter(None, steps), default=0)), [words.INFERRED, *cache.notes]
+    tail, notes = slow_tail(run), [words.INFERRED, *cache.notes]
     if p99 > _NOTABLE_WAIT * (from_send := np.percentile(run.first - run.sent, 99)) + 1:
         notes.append(
             f"TTFT counts from when a request was due. From its send, as in the report, p99 is {from_send:,.0f} ms."

@@ -9,15 +9,14 @@ from replay.analyze.metrics import Floats
 
 
 @dataclass(frozen=True)
-class Level:
-    """A quantity that changes in steps: it is `heights[i]` from `times[i]` on, and 0 before and after them all."""
+class Spans:
+    """The weight of the spans that are open: `heights[i]` from `times[i]` on, and 0 before and after them all."""
 
     times: Floats
     heights: Floats
 
     @classmethod
     def of(cls, starts: Floats, ends: Floats, weights: Floats | float = 1.0) -> Self:
-        """The total weight of the spans that are open."""
         rises = np.broadcast_to(weights, starts.shape)
         times = np.concatenate([[0], starts, np.maximum(ends, starts)])
         order = np.argsort(times, kind="stable")

@@ -9,8 +9,11 @@ from replay.analyze.explain.culprits import Blame, blame
 from replay.analyze.explain.timings import Timings
 from replay.analyze.metrics import Floats, Integers
 
-_TIMES_THE_MEDIAN, _LEAST_EXTRA_MS = 1.8, 50  # a slow request takes so many times as long, and so much longer
+_TIMES_THE_USUAL, _LEAST_EXTRA_MS = 1.8, 50  # a slow request takes so many times as long, and so much longer
+_LITTLE_WAIT = 0.25  # the quantile of waiting that a usual TTFT holds
+_TIMES_THE_MEDIAN = 1.25  # where all wait alike, none is slow
 _TAIL, _ALIKE = 0.05, 0.8  # the tail is the slowest so many, and those nearly as slow as they
+_QUICK = 0.1  # the quantile against which culprits are judged: they may have delayed the median too
 _LISTED = 10
 
 
@@ -35,17 +38,19 @@ class Tail:
     causes: Integers  # of every request: its largest as an index of `Cause`, or -1 if it was not slow
 
 
-def slow_tail(run: Timings, step_ms: float) -> Tail | None:
+def slow_tail(run: Timings) -> Tail | None:
     """None if even the slowest 1% are not slow."""
-    felt = run.felt
-    median, tail_from, p99 = np.quantile(felt, [0.5, 1 - _TAIL, 0.99]).tolist()
-    slow_from = max(_TIMES_THE_MEDIAN * median, median + _LEAST_EXTRA_MS)
+    felt, parts = run.felt, split(run)
+    quick, median, tail_from, p99 = np.quantile(felt, [_QUICK, 0.5, 1 - _TAIL, 0.99]).tolist()
+    # On an overloaded server the median has waited too, and the slowest only twice as long.
+    usual = min(median, float(np.median(parts.prefill) + np.quantile(felt - parts.prefill, _LITTLE_WAIT)))
+    slow_from = max(usual + _notable_ms(usual), _TIMES_THE_MEDIAN * median)
     if felt[felt >= p99].mean() < slow_from:
         return None
-    slow, in_tail, parts = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from), split(run, step_ms)
+    slow, in_tail = felt >= slow_from, felt >= max(slow_from, _ALIKE * tail_from)
     extra: Floats = np.maximum(parts.parts - parts.parts[felt <= median].mean(axis=0), 0)
     shares = dict(zip(Cause, (extra[in_tail].sum(axis=0) / extra[in_tail].sum()).tolist(), strict=True))
-    causes, blamed = np.where(slow, extra.argmax(axis=1), -1), blame(run, parts, slow, slow_from - median)
+    causes, blamed = np.where(slow, extra.argmax(axis=1), -1), blame(run, parts, _notable_ms(quick))
     slowest = [
         Slow(
             *(int(run.ids[at]), felt[at].item(), int(run.tokens[at]), int(run.uncached[at])),
@@ -56,3 +61,8 @@ def slow_tail(run: Timings, step_ms: float) -> Tail | None:
     ]
     largest_first = dict(sorted(shares.items(), key=lambda each: -each[1]))
     return Tail(int(in_tail.sum()), felt[in_tail].min().item(), largest_first, slowest, blamed, causes)
+
+
+def _notable_ms(usual_ms: float) -> float:
+    """The least extra time that makes a request slow."""
+    return max((_TIMES_THE_USUAL - 1) * usual_ms, _LEAST_EXTRA_MS)

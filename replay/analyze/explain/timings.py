@@ -10,6 +10,7 @@ from replay.analyze.metrics import MS, Floats, Integers, Mask
 from replay.trace.read import TraceFile
 
 _COLUMNS = ("request_id", "stamp_error_ns")
+_MOST_STEPS, _STEPS_A_STREAM = 2_000_000, 32
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Timings:
     end: Floats
     lag: Floats
     read_late: Floats  # at most
-    tpot: Floats
     gap_start: Floats  # of the longest gap in the reply's stream
     gap_end: Floats
+    step_starts: Floats  # a row for each request: some of its stream's gaps, evenly spread
+    step_ends: Floats
     tokens: Floats  # of the prompt, as the next three
     reusable: Floats
     cached: Floats  # NaN where the server did not say
@@ -54,16 +56,17 @@ class Timings:
 def read_timings(file: TraceFile) -> Timings:
     fleet = ["url"] if "url" in file.columns else []
     parts, urls, start = [], dict[str | None, int](), 0
+    steps = min(_MOST_STEPS // max(file.num_rows, 1) + 1, _STEPS_A_STREAM)
     for batch in read_batches(file, [*METRIC_COLUMNS, *_COLUMNS, *fleet]):
         labels, codes = batch.labels("url") if fleet else ([None], np.zeros(len(batch), np.int64))
         server = np.array([urls.setdefault(url, len(urls)) for url in labels])[codes]
-        parts.append(_timings(batch, start + np.arange(len(batch)), server)[batch.ok & (batch.ttft >= 0)])
+        parts.append(_timings(batch, start + np.arange(len(batch)), server, steps)[batch.ok & (batch.ttft >= 0)])
         start += len(batch)
     whole = Timings(*(np.concatenate([getattr(part, each.name) for part in parts] or [[]]) for each in fields(Timings)))
     return whole[np.argsort(whole.sent, kind="stable")]
 
 
-def _timings(batch: Batch, rows: Integers, server: Integers) -> Timings:
+def _timings(batch: Batch, rows: Integers, server: Integers, steps: int) -> Timings:
     due, sent, first, end = (batch[f"{name}_ns"] / MS for name in ("scheduled", "sent", "first_token", "end"))
     lag, read_late = np.nan_to_num(batch.lag), np.nan_to_num(batch["stamp_error_ns"]) / MS
     tokens, cached = batch.tokens_in, batch["cached_tokens"]
@@ -71,10 +74,18 @@ def _timings(batch: Batch, rows: Integers, server: Integers) -> Timings:
     tools = np.clip(tokens - length, 0, tools)  # as far as the server counted them; they come before any prefix
     reusable = tokens * np.minimum((prefix + tools * (prefix > 0)) / np.maximum(length + tools, 1), 1)
     uncached = np.maximum(tokens - np.where(np.isnan(cached), reusable, cached), 1)
-    times = np.fmin(due, sent), sent, first, np.fmax(end, first), lag, read_late, batch.tpot, *_longest_gaps(batch)
-    return Timings(
-        batch.integers("request_id"), rows, server, *times, tokens, reusable, cached, uncached, batch.tokens_out
-    )
+    times = np.fmin(due, sent), sent, first, np.fmax(end, first), lag, read_late
+    gaps, counts = (*_longest_gaps(batch), *_some_gaps(batch, steps)), (tokens, reusable, cached, uncached)
+    return Timings(batch.integers("request_id"), rows, server, *times, *gaps, *counts, batch.tokens_out)
+
+
+def _some_gaps(batch: Batch, count: int) -> tuple[Floats, Floats]:
+    """When each began and ended. A short reply gives some twice, and one with no gap gives zeros."""
+    phases = np.random.default_rng(0).random((len(batch), 1))  # so that streams are not all sampled at one age
+    within = (batch.gaps[:, None] * (np.arange(count) + phases) / count).astype(int)
+    at, streamed = (np.cumsum(batch.events) - batch.events)[:, None] + within, batch.gaps[:, None] > 0
+    event_ms = np.append(batch.event_ns, [0, 0]) / MS
+    return event_ms[at] * streamed, event_ms[at + 1] * streamed
 
 
 def _longest_gaps(batch: Batch) -> tuple[Floats, Floats]:
