@@ -133,5 +133,9 @@ class Batch(Measures):
 
 
 def _floats(column: pa.Array) -> Floats:
+    if column.null_count == len(column):
+        return np.full(len(column), np.nan)
+    if not column.null_count:
+        return np.from_dlpack(column).astype(np.float64)
     tensor = pa.record_batch([column.cast(pa.float64(), safe=False)], [""]).to_tensor(null_to_nan=True)
     return np.asarray(tensor.to_numpy()).ravel()
