@@ -1,4 +1,4 @@
-"""How people write durations, spans of time and shares. Each parser raises ValueError with the cause."""
+"""How people write durations, spans of time, shares and counts. Each parser raises ValueError with the cause."""
 
 import math
 import re
@@ -46,3 +46,7 @@ def share(text: str) -> float:
 def as_ns(duration_s: float) -> int:
     """Infinity, and anything near it, becomes a time that no run reaches."""
     return round(min(duration_s, 1e9) * 1e9)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -14,7 +14,7 @@ def test_the_demo_finds_the_slower_server_twice_in_a_row_and_its_commands_are_tr
     (out / "notes.txt").write_text("mine")
     for _ in range(2):
         shown = cli("demo", cwd=tmp_path).stdout
-        assert "B was worse in" in shown
+        assert "B was worse in" in shown and "The prefix cache hit 0.0%" in shown
     assert "<html" in (out / "diff.html").read_text() and (out / "notes.txt").read_text() == "mine"
 
     compiling, _, _, diff = (shlex.split(line)[2:] for line in shown.splitlines() if line.startswith("$ replay"))

@@ -12,7 +12,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from replay.analyze.metrics import MS, Floats, Integers, Latency, Mask, Measures
+from replay.analyze.measures import Measures
+from replay.analyze.metrics import MS, Floats, Integers, Latency, Mask
 from replay.trace.read import TraceFile
 
 NO_TAG = "(no tag)"
@@ -98,6 +99,16 @@ class Batch(Measures):
     def tokens_in(self) -> Floats:
         counted = self["server_input_tokens"]
         return np.where(counted > 0, counted, np.nan_to_num(self["input_tokens"]))
+
+    @cached_property
+    def reuse(self) -> tuple[Floats, Floats]:
+        """The trace's count of each prompt's tokens that repeat an earlier prompt, and of all its tokens.
+
+        Tool definitions come before any prefix. They count as far as the server counted them.
+        """
+        length, prefix = self["input_tokens"], self["prefix_tokens"]
+        tools = np.clip(self.tokens_in - length, 0, np.nan_to_num(self["tool_tokens"]))
+        return prefix + tools * (prefix > 0), length + tools
 
     @cached_property
     def event_ns(self) -> Floats:

@@ -19,7 +19,7 @@ def open_runs(path: str | Path) -> list[TraceFile]:
 
 
 @dataclass(frozen=True)
-class Workload:
+class SharedWorkload:
     """What the runs of a folder share, and the `notes` on what they do not."""
 
     requests_hash: str
@@ -27,7 +27,7 @@ class Workload:
     notes: list[str]
 
 
-def shared_workload(files: list[TraceFile]) -> Workload:
+def shared_workload(files: list[TraceFile]) -> SharedWorkload:
     """Refuses runs of other requests or another load, since figures over those would describe none of them."""
     first, hashes = files[0], [file.hashes() for file in files]
     requests_hash, schedules = hashes[0]["requests_hash"], frozenset(each["schedule_hash"] for each in hashes)
@@ -42,7 +42,7 @@ def shared_workload(files: list[TraceFile]) -> Workload:
     varying.discard("salt")  # a new one avoids the cache
     names = ", ".join(["arrival times"] * (len(schedules) > 1) + sorted(varying))
     notes = [f"The runs in {first.path.parent} count as repeats, though they differ in {names}."] if names else []
-    return Workload(requests_hash, schedules, notes)
+    return SharedWorkload(requests_hash, schedules, notes)
 
 
 def differences(a: TraceFile, b: TraceFile, *roles: Role) -> dict[str, str]:

@@ -5,15 +5,12 @@ each came in an event of its own. Tokens may also be hidden (reasoning), share a
 of the count. Each step below settles one of these, and a TPOT that they leave in doubt is NaN.
 """
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from replay.analyze.metrics import Floats, Mask, Measures
+from replay.analyze.metrics import Floats, Integers, Mask
 
 _DOUBT = 0.05  # the most that a TPOT may be off by, for want of a count
 _SPARE_EVENTS = 2  # a tool's name, say, may have an event and no token of its own
@@ -37,11 +34,11 @@ class Tokens:
     first_unknown: Mask  # events held several tokens, and the result does not say how many the first did
 
 
-def balance(rows: Measures) -> Tokens:
-    events, thoughts = rows.events, rows.reasoning_events
-    counted = rows["server_output_tokens"] >= np.minimum(events, 1)  # some servers fill `usage` with zeros
-    stated = np.where(counted, rows["server_output_tokens"], events)
-    declared = np.nan_to_num(rows["reasoning_tokens"])
+def balance(column: Callable[[str], Floats], events: Integers, thoughts: Integers, ended_itself: Mask) -> Tokens:
+    """`thoughts` are the events before the first answer."""
+    counted = column("server_output_tokens") >= np.minimum(events, 1)  # some servers fill `usage` with zeros
+    stated = np.where(counted, column("server_output_tokens"), events)
+    declared = np.nan_to_num(column("reasoning_tokens"))
 
     reasoning = np.where(declared > 0, declared, thoughts)
     left_out = counted & ((events - stated > reasoning / 2) | (declared > stated))
@@ -53,15 +50,15 @@ def balance(rows: Measures) -> Tokens:
     hidden = counted & fewer_shown & (answer_events <= _with_slack(answer)) & (events < output)
     tokens, stamps = np.where(hidden, answer, output), np.where(hidden, answer_events, events)
     summarised = hidden & (thoughts > 0)
-    first_ns = np.where(summarised, rows["first_answer_ns"], rows["first_token_ns"])
+    first_ns = np.where(summarised, column("first_answer_ns"), column("first_token_ns"))
 
-    tokens = tokens - ((tokens == stamps + 1) & rows.among("finish_reason", "stop"))  # the end token has no text
+    tokens = tokens - ((tokens == stamps + 1) & ended_itself)  # the end token has no text
 
-    silent = _ended_in_silence(tokens, stamps, rows["last_token_ns"] - first_ns, rows["end_ns"] - rows["last_token_ns"])
-    last_ns = np.where(silent, rows["end_ns"], rows["last_token_ns"])
-
+    last_event_ns, end_ns = column("last_token_ns"), column("end_ns")
+    silent = _ended_in_silence(tokens, stamps, last_event_ns - first_ns, end_ns - last_event_ns)
+    last_ns = np.where(silent, end_ns, last_event_ns)
     an_event = np.maximum(tokens / np.maximum(stamps, 1), 1)
-    by_text = np.where(summarised, np.nan, rows["first_chunk_tokens"] * tokens / np.maximum(stated, 1))
+    by_text = np.where(summarised, np.nan, column("first_chunk_tokens") * tokens / np.maximum(stated, 1))
     first_unknown = (stamps > 1) & ~silent & np.isnan(by_text) & (an_event - 1 > _DOUBT * (tokens - 1))
     in_first = np.where(first_unknown, an_event, np.where(silent, 1, _in_first_event(by_text, an_event)))
     between = np.maximum(tokens - in_first, np.minimum(tokens, stamps) - 1)

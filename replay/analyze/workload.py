@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.analyze.cache import TOKENS_A_SECOND, Point, limit_notes, planned_order, prompts_in, reuse_in
+from replay.analyze.cache import TOKENS_A_SECOND, CurvePoint, limit_notes, planned_order, prompts_in, reuse_in
 from replay.analyze.metrics import Integers
 from replay.errors import InputError, as_flag, setting, spell
 from replay.trace.read import TraceFile
@@ -53,7 +53,7 @@ class Workload:
     span_s: float
     rate: float | None
     prefix_reuse: float | None
-    cache_curve: list[Point]
+    cache_curve: list[CurvePoint]
     cache_order: str | None  # the order of requests that the curve is for
     cache_tokens: int | None
     cache_hit_rate: float | None

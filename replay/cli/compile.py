@@ -11,6 +11,7 @@ from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, OUTPUT, Force, Json, option
 from replay.errors import InputError, as_flag, spell
 from replay.printable import printable
+from replay.units import counted
 from replay.wire import APIS
 
 app = typer.Typer()
@@ -218,7 +219,7 @@ def _compile(
         return
     is_grouped = done.conversations < done.requests
     said_of_it = [
-        _counted(done.requests, "request") + f" in {_counted(done.conversations, 'conversation')}" * is_grouped,
+        counted(done.requests, "request") + f" in {counted(done.conversations, 'conversation')}" * is_grouped,
         f"{done.total_input_tokens:,} input and {done.total_output_tokens:,} output tokens",
     ]
     if done.span_s:
@@ -226,7 +227,3 @@ def _compile(
     elif done.conversations > 1:
         said_of_it.append("all starting at once" if is_grouped else "all due at once")
     print(printable(f"Wrote {output}: {', '.join(said_of_it)}."))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -37,8 +37,9 @@ def demo(
         "replay-demo"
     ),
 ) -> None:
-    """See it all work offline: one trace, two simulated servers, and their diff."""
+    """See it all work offline: one trace, two simulated servers, their diff and its cause."""
     from replay.analyze.diff import diff
+    from replay.analyze.explain import explain
     from replay.cli.diff import write_diff_html
     from replay.cli.live import live_view
     from replay.cli.report import write_text
@@ -84,7 +85,10 @@ def demo(
         print_line(document.conclusion, "bold")
         with folder.making(page):
             write_diff_html(document, page)
-    print_line(f"\nOpen {page} for the charts. `replay explain {results['b']}` says why B was slow.")
+    why = explain(results["b"])
+    print_line(f"\n# Why was B slow? (from {shlex.join(['replay', 'explain', str(results['b'])])})", "dim")
+    print_line(f"{why.conclusion} {why.cache_conclusion}", "bold")
+    print_line(f"\nOpen {page} for the charts.")
     print_line("For your own servers, change the URLs, and give --tokenizer your model's Hugging Face name.")
 
 

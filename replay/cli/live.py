@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.metrics import Floats, Latency, measure_records
+from replay.analyze.measures import measure_records
+from replay.analyze.metrics import Floats, Latency
 from replay.cli.console import say
 from replay.run import Progress, Watcher
 from replay.trace.outcome import Record

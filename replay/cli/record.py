@@ -9,6 +9,7 @@ import typer
 from replay.cli.console import say
 from replay.cli.flags import MAIN, option
 from replay.errors import ReplayError
+from replay.units import counted
 
 app = typer.Typer()
 
@@ -34,6 +35,6 @@ def record(
     for cause, count in recording.left_out.items():
         say(f"Not recorded ({count:,}): {cause}.")
     next_step = f" Next: replay convert {shlex.quote(str(output))} -o trace.parquet" if recording.calls else ""
-    say(f"Recorded {recording.calls:,} call{'s' * (recording.calls != 1)} in {output}.{next_step}")
+    say(f"Recorded {counted(recording.calls, 'call')} in {output}.{next_step}")
     if recording.failure:
         raise ReplayError(f"The recording stopped early: {recording.failure}.")

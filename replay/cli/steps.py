@@ -1,4 +1,4 @@
-"""OnSteps the steps of long work on stderr: a bar in a terminal, an occasional line in a log."""
+"""Shows the steps of long work on stderr: a bar in a terminal, an occasional line in a log."""
 
 import contextlib
 import sys

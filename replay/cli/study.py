@@ -74,10 +74,10 @@ def ab(
     Run it again to go on from where it stopped.
     """
     from replay.cli.live import live_view
-    from replay.study.ab import SIDES, Comparison, compare
+    from replay.study.ab import SIDES, Rounds, compare
     from replay.study.runner import Brief, open_study
 
-    comparison = Comparison(len(urls), runs, load, slo, max_regression or ())
+    rounds = Rounds(len(urls), runs, load, slo, max_regression or ())
     check_strict(strict, max_regression)
     tolerated = share("--max-error-rate", max_error_rate)
     own = {"model": model, "endpoint": endpoint, "api_key_env": api_key_env}
@@ -89,7 +89,7 @@ def ab(
     ]
     pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
     with live_view() as watcher, open_study(Brief(trace, output, servers, pages, force), "ab", watcher) as study:
-        diffs = compare(study, comparison)
+        diffs = compare(study, rounds)
         for page, diff in zip(pages, diffs.values(), strict=False):
             with study.folder.making(page, force=True):  # whether it may be replaced was settled before the first run
                 write_diff_html(diff, page)

@@ -33,7 +33,7 @@ def sweep_page(sweep: Sweep) -> str:
         page.facts({label: text for label, text in facts.items() if text}),
         page.section("Latency against throughput", page.row(*_latency_curves(sweep)), note=note),
         page.section("Under load", page.row(*_load_curves(sweep)), page.row(levels_table(sweep))),
-        page.notes([WEAK_NOTE, *pooled(reports).notes]),
+        page.notes([WEAK_NOTE, *pooled([each.findings for each in reports]).notes]),
     ]
     return page.document(f"replay sweep: {Path(sweep.trace).name}", parts)
 

@@ -17,7 +17,7 @@ _MOST_RUNS = 1000
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Rounds:
     sides: int
     runs: int
     load: Load
@@ -37,18 +37,18 @@ def turns(sides: int, runs: int) -> list[tuple[int, int]]:
     return [(run, side) for run in range(runs) for side in range(sides)[:: -1 if run % 2 else 1]]
 
 
-def compare(study: Study, comparison: Comparison) -> dict[str, Diff]:
+def compare(study: Study, rounds: Rounds) -> dict[str, Diff]:
     """Makes the runs. Returns the diff of each further side against the first, by the name of its folder."""
-    folders = [study.folder.path / name for name in SIDES[: comparison.sides]]
-    paths = {turn: folders[turn[1]] / f"run-{turn[0] + 1:02}.parquet" for turn in turns(len(folders), comparison.runs)}
+    folders = [study.folder.path / name for name in SIDES[: rounds.sides]]
+    paths = {turn: folders[turn[1]] / f"run-{turn[0] + 1:02}.parquet" for turn in turns(len(folders), rounds.runs)}
     for folder in folders:
         make_folder(folder)
         _check_strays(study, folder, set(paths.values()))
     for (_, side), path in paths.items():
-        study.result(path, side, comparison.load)
+        study.result(path, side, rounds.load)
     diffs = {}
     for folder in folders[1:]:
-        diffs[folder.name] = diff(folders[0], folder, slo=comparison.slo, max_regression=comparison.max_regression)
+        diffs[folder.name] = diff(folders[0], folder, slo=rounds.slo, max_regression=rounds.max_regression)
         diffs[folder.name].warnings.extend(SideCaveat(each.code, each.message) for each in study.warnings)
     return diffs
 

@@ -18,7 +18,7 @@ from replay.analyze.capacity import (
     verdict,
 )
 from replay.analyze.caveats import Caveat, Code
-from replay.analyze.metrics import measure_records
+from replay.analyze.measures import measure_records
 from replay.analyze.report import pooled
 from replay.analyze.slo import Slo
 from replay.errors import InputError
@@ -114,7 +114,8 @@ def sweep(study: Study, ladder: Ladder) -> Sweep:
         message = f"The trace has only {study.requests:,} requests, so no level had more in flight. Try --loop."
         warnings.append(Caveat(Doubt.SHORT_TRACE, message))
     # That a hopeless level was cut is no fault of the sweep, and stays with that level.
-    of_levels = [each for each in pooled([step.report for step in steps]).warnings if each.code is not Code.PARTIAL]
+    of_all = pooled([step.report.findings for step in steps])
+    of_levels = [each for each in of_all.warnings if each.code is not Code.PARTIAL]
     warnings += study.warnings + of_levels
     return Sweep(str(study.trace), axis, steps, goal, ladder.attainment, best, conclusion, warnings)
 

@@ -262,6 +262,12 @@ def test_it_says_how_much_sooner_tasks_finish_and_where(compare, count, ttft, ga
     assert document["session_phases_ms"]["first_tokens"] == approx({"a": 3 * 880, "b": 3 * ttft})
 
 
+def test_lone_requests_are_timed_beside_conversations(compare):
+    found = compare(varied(), conversations(30, 100, 10), allow_different=True)["metrics"]
+    assert found["mean_session_ms"]["b"] > found["mean_e2el_ms"]["b"]
+    assert found["mean_session_ms"]["a"] == approx(found["mean_e2el_ms"]["a"])
+
+
 def test_a_conversation_that_one_side_lost_is_timed_on_neither(compare):
     slow_start = [*conversations(1, 5000, 20), *conversations(30, 100, 20)[3:]]
     assert compare(slow_start, conversations(30, 100, 20, lost=[2]))["metrics"]["mean_session_ms"]["change"] == 0

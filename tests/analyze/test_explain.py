@@ -85,6 +85,12 @@ def test_the_cause_is_found_nine_times_in_ten_whatever_the_engine(explained, pla
     assert firsts.count(cause) >= 18
 
 
+def test_a_wait_for_what_others_missed_is_the_caches_too(explained):
+    found = explained(served(documents, rate=12))
+    assert found["causes"][0]["cause"] == "cache_miss" and found["causes"][0]["share"] > 0.8
+    assert {each % 20 for each in found["culprits"]} == {7} and found["delayed_requests"] > 20
+
+
 def test_an_overloaded_server_has_a_tail_though_its_median_waited_too(explained):
     burst = [row(i, due=i, ttft=20 + 100 * i, tokens=10) for i in range(20)]
     rows = [*burst, *(row(i, due=90 * i - 1800, ttft=1820 + 10 * i, tokens=10) for i in range(20, 30))]

@@ -9,7 +9,7 @@ from pytest import approx
 
 from replay.analyze import distribution
 from replay.analyze.diff import diff
-from replay.analyze.metrics import measure_records
+from replay.analyze.measures import measure_records
 from replay.analyze.slo import Slo
 from replay.errors import InputError
 from replay.trace.journal import Record

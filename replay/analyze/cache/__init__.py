@@ -1,7 +1,7 @@
 """A model of a prefix cache, which needs only a trace. Others use only these names."""
 
 from replay.analyze.cache.lru import BLOCK_TOKENS as BLOCK_TOKENS
-from replay.analyze.cache.lru import Point as Point
+from replay.analyze.cache.lru import CurvePoint as CurvePoint
 from replay.analyze.cache.lru import Reuse as Reuse
 from replay.analyze.cache.lru import reuse_in as reuse_in
 from replay.analyze.cache.order import TOKENS_A_SECOND as TOKENS_A_SECOND

@@ -33,7 +33,7 @@ class Prompts:
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     tokens: int  # the size of a cache
     hit_rate: float
 
@@ -57,11 +57,11 @@ class Reuse:
     def hit_rate(self, cache_tokens: float) -> float:
         return float(self.hits(cache_tokens).sum() / max(self.prompt_tokens, 1))
 
-    def curve(self, steps: int = 1) -> list[Point]:
+    def curve(self, steps: int = 1) -> list[CurvePoint]:
         """With so many steps to each doubling of the size, up to the size that is enough."""
         enough = max(self.enough_tokens, _SMALLEST)
         sizes = _SMALLEST * 2 ** np.arange(0, np.log2(enough / _SMALLEST), 1 / steps)
-        return [Point(size, self.hit_rate(size)) for size in [*map(round, sizes), enough]]
+        return [CurvePoint(size, self.hit_rate(size)) for size in [*map(round, sizes), enough]]
 
     @property
     def enough_tokens(self) -> int:

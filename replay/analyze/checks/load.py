@@ -27,7 +27,7 @@ _LATE_MS, _LATE_SHARE = 50, 0.02
 _COLUMNS = ("status", "scheduled_ns", "released_ns", "started_ns", "sent_ns", "end_ns")
 
 
-class Cause(Enum):
+class Bottleneck(Enum):
     CLIENT = auto()  # it was late, or left slots idle
     CONNECTING = auto()  # connections were slow to open
     TRACE = auto()  # it holds too little for the load
@@ -35,7 +35,7 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Shortfall:
-    cause: Cause
+    cause: Bottleneck
     message: str
 
 
@@ -168,7 +168,7 @@ def _short_run(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
     load, length_s = run.settings.load, np.nanmax(sends.end) / 1e9
     if not run.stopped and length_s < (1 - _TOLERANCE) * (load.duration_s or 0) < math.inf:
         yield Shortfall(
-            Cause.TRACE,
+            Bottleneck.TRACE,
             f"The trace ran out after {length_s:,.1f} s of the {load.duration_s:,g} s that `--duration` asked for. "
             "Add `--loop` to go round it, or compile a longer one.",
         )
@@ -177,18 +177,21 @@ def _short_run(sends: _Sends, run: RunMetadata) -> Iterator[Shortfall]:
 def _too_few(conversations: int, users: int) -> Iterator[Shortfall]:
     if conversations < (1 - _TOLERANCE) * users:
         yield Shortfall(
-            Cause.TRACE,
+            Bottleneck.TRACE,
             f"At most {conversations:,} of the {users:,} users had work, since the trace holds only that "
             "many conversations. Compile a longer one, or lower `--concurrency`.",
         )
 
 
-def _blame(lag_ns: float, connecting_ns: float, idle_ns: float, run: RunMetadata) -> tuple[Cause, str]:
+def _blame(lag_ns: float, connecting_ns: float, idle_ns: float, run: RunMetadata) -> tuple[Bottleneck, str]:
     if connecting_ns > max(lag_ns, idle_ns):
-        return Cause.CONNECTING, (
+        return Bottleneck.CONNECTING, (
             "Most of that time went on waiting for a connection. Look at how quickly the server, or a proxy before "
             "it, accepts connections and TLS, and whether it keeps them alive."
         )
     if idle_ns > lag_ns:
-        return Cause.CLIENT, "The client had work for the free slots and did not give it to them. Try `--workers 1`."
-    return Cause.CLIENT, f"The client fell behind. {workers_advice(run.client)}"
+        return (
+            Bottleneck.CLIENT,
+            "The client had work for the free slots, and left them idle. Try `--workers 1`.",
+        )
+    return Bottleneck.CLIENT, f"The client fell behind. {workers_advice(run.client)}"

@@ -25,7 +25,7 @@ _SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to h
 _LEAST_SPREAD_TOKENS = 3
 
 
-class Prompts:
+class PromptCounts:
     """Bounds catch a prompt that was cut or grew much. A wrong tokenizer on short prompts stays within them, but
     shows as a slope: what a template adds does not grow with the prompt."""
 

@@ -52,7 +52,7 @@ class Point:
 
     @cached_property
     def warnings(self) -> list[Caveat]:
-        return pooled(self.runs).warnings
+        return pooled([run.findings for run in self.runs]).warnings
 
     @property
     def is_candidate(self) -> bool:

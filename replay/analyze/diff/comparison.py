@@ -68,7 +68,10 @@ def diff(
     if all(report.phases for report in reports):
         tasks = tasks_of(files, paired=pairs is not None)
     else:
-        tasks = list(map(_lone_tasks, loaded, compared))
+        tasks = [
+            tasks_of([file], paired=False)[0] if report.phases else _lone_tasks(requests, rows)
+            for file, report, requests, rows in zip(files, reports, loaded, compared, strict=True)
+        ]
     runs = list(map(Run, files, reports, loaded, compared, tasks))
     sides = Side("a", str(a), runs[:split]), Side("b", str(b), runs[split:])
 

@@ -81,7 +81,7 @@ class Side:
 
     @cached_property
     def findings(self) -> Findings:
-        return pooled([run.report for run in self.runs])
+        return pooled([run.report.findings for run in self.runs])
 
     @cached_property
     def totals(self) -> Totals:

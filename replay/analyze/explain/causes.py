@@ -33,19 +33,19 @@ class Split:
 
     parts: Floats  # a column for each cause; a row adds up to the felt TTFT
     prefill: Floats
+    behind: Floats  # others' prefills, those of cache misses too
     stalled: Mask  # whether its longest gap was a stall
-
-    def of(self, cause: Cause) -> Floats:
-        return self.parts[:, list(Cause).index(cause)]
 
 
 def split(run: Timings) -> Split:
     """Each server of a fleet on its own: they hold up only their own requests."""
-    whole = Split(np.zeros((len(run), len(Cause))), np.zeros(len(run)), np.zeros(len(run), bool))
+    rows = len(run)
+    whole = Split(np.zeros((rows, len(Cause))), np.zeros(rows), np.zeros(rows), np.zeros(rows, bool))
     for server in np.unique(run.server):
         chosen = run.server == server
         part = _split(run[chosen])
-        whole.parts[chosen], whole.prefill[chosen], whole.stalled[chosen] = part.parts, part.prefill, part.stalled
+        for name, values in vars(part).items():
+            getattr(whole, name)[chosen] = values
     return whole
 
 
@@ -61,27 +61,29 @@ def _split(run: Timings) -> Split:
     in_turn, began = _in_turn(run), run.first - prefill
     # A request that later ones overtook was not waiting for their prefills, but only for those sent before it.
     until = np.where(in_turn, run.first, np.minimum(began, np.maximum.accumulate(np.append(0, run.first[:-1]))))
+    since, missed_share = np.minimum(taken_up, until), 1 - own / np.maximum(prefill, 1e-9)
 
-    def behind(prefills: Floats) -> Floats:
+    def behind(weights: Floats) -> Floats:
         """Prefills that end together ran one after another, but none before the server took it up."""
-        spans, since = Spans.of(run.first - prefills, run.first), np.minimum(taken_up, until)
+        spans = Spans.of(began, run.first, weights)
         overlap = spans.within(run.sent, since) + np.minimum(spans.within(since, until), until - since)
-        return np.asarray(np.clip(overlap - prefills * in_turn, 0, waited))
+        return np.asarray(np.clip(overlap - weights * prefill * in_turn, 0, waited))
 
     # In a full batch, a short prefill is only part of its request's stay. A long one holds everybody up even so.
-    all_others, long_others = behind(prefill), behind(prefill * is_long(run, prefill))
+    all_others, long_others = behind(np.ones(len(run))), behind(is_long(run, prefill).astype(float))
     others = np.where(in_turn & streams.batch_was_full(began), long_others, all_others)
+    others_missed = np.minimum(behind(missed_share), others)
     busy = streams.moving_ms(began) + all_others - others
     queued = np.minimum(busy, waited - others) * in_turn
     parts = {
         Cause.OWN_PROMPT: own,
-        Cause.OTHER_PREFILLS: others,
+        Cause.OTHER_PREFILLS: others - others_missed,
         Cause.QUEUE: queued + wait - lag,  # with the wait for one of the run's own slots, which the server kept taken
-        Cause.CACHE_MISS: prefill - own,
+        Cause.CACHE_MISS: prefill - own + others_missed,
         Cause.CLIENT: lag + read_late,
         Cause.UNEXPLAINED: waited - others - queued,
     }
-    return Split(np.column_stack([parts[cause] for cause in Cause]), prefill, streams.stalled)
+    return Split(np.column_stack([parts[cause] for cause in Cause]), prefill, others, streams.stalled)
 
 
 def _in_turn(run: Timings) -> Mask:

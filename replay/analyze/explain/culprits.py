@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay.analyze.explain.causes import Cause, Split
+from replay.analyze.explain.causes import Split
 from replay.analyze.explain.prefill import is_long
 from replay.analyze.explain.spans import Spans
 from replay.analyze.explain.timings import Timings
@@ -37,7 +37,7 @@ class Blame:
 def blame(run: Timings, split: Split, least_ms: float) -> Blame:
     """A culprit has a prefill of `least_ms` or more, and cost others as much. A shorter wait is no delay."""
     suspect = is_long(run, split.prefill) & (split.prefill >= least_ms)
-    held = np.where((behind := split.of(Cause.OTHER_PREFILLS)) >= least_ms, behind, 0)
+    held = np.where(split.behind >= least_ms, split.behind, 0)
     delayed, stalled, cost = np.zeros((3, len(run)))
     for server in np.unique(run.server):
         own = run.server == server

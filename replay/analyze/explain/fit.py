@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 
 import numpy as np
 
-from replay.analyze.cache import BLOCK_TOKENS, Point, Reuse, limit_notes, prompts_in, reuse_in
+from replay.analyze.cache import BLOCK_TOKENS, CurvePoint, Reuse, limit_notes, prompts_in, reuse_in
 from replay.analyze.explain.timings import Timings
 from replay.analyze.metrics import Floats, Mask
 from replay.errors import InputError, as_flag, spell
@@ -39,7 +39,7 @@ class CacheFit:
     least_tokens: int | None = None  # with the next: the sizes that fit about as well
     most_tokens: int | None = None
     gain_at_twice: float | None = None  # in hit rate
-    curve: list[Point] = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 

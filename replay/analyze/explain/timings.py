@@ -70,9 +70,8 @@ def _timings(batch: Batch, rows: Integers, server: Integers, steps: int) -> Timi
     due, sent, first, end = (batch[f"{name}_ns"] / MS for name in ("scheduled", "sent", "first_token", "end"))
     lag, read_late = np.nan_to_num(batch.lag), np.nan_to_num(batch["stamp_error_ns"]) / MS
     tokens, cached = batch.tokens_in, batch["cached_tokens"]
-    length, prefix, tools = (np.nan_to_num(batch[f"{name}_tokens"]) for name in ("input", "prefix", "tool"))
-    tools = np.clip(tokens - length, 0, tools)  # as far as the server counted them; they come before any prefix
-    reusable = tokens * np.minimum((prefix + tools * (prefix > 0)) / np.maximum(length + tools, 1), 1)
+    repeated, length = np.nan_to_num(batch.reuse)
+    reusable = tokens * np.minimum(repeated / np.maximum(length, 1), 1)
     uncached = np.maximum(tokens - np.where(np.isnan(cached), reusable, cached), 1)
     times = np.fmin(due, sent), sent, first, np.fmax(end, first), lag, read_late
     gaps, counts = (*_longest_gaps(batch), *_some_gaps(batch, steps)), (tokens, reusable, cached, uncached)

@@ -4,6 +4,7 @@ from replay.analyze.explain.causes import Cause
 from replay.analyze.explain.culprits import Blame
 from replay.analyze.explain.fit import CacheFit, Finding
 from replay.analyze.explain.tail import Slow, Tail
+from replay.units import counted
 
 INFERRED = "Causes and sizes are inferred from the client's side. The server's scheduler was not observed."
 MEANINGS = {
@@ -36,9 +37,9 @@ def culprits_conclusion(blame: Blame) -> str | None:
     least, most = (_rounded(pick(each.uncached_tokens for each in culprits), 2) for pick in (min, max))
     length = f"about {most:,}" if least == most else f"{least:,} to {most:,}"
     ids = ", ".join(str(each.request_id) for each in culprits[:_NAMED]) + " and more" * (len(culprits) > _NAMED)
-    harms = [f"delayed {_count(blame.delayed, 'other')}"] * bool(blame.delayed)
-    harms += [f"stalled {_count(blame.stalled, 'stream')}"] * bool(blame.stalled)
-    said = f"{_count(len(culprits), 'prompt')} of {length} uncached tokens ({ids}) {' and '.join(harms)}."
+    harms = [f"delayed {counted(blame.delayed, 'other')}"] * bool(blame.delayed)
+    harms += [f"stalled {counted(blame.stalled, 'stream')}"] * bool(blame.stalled)
+    said = f"{counted(len(culprits), 'prompt')} of {length} uncached tokens ({ids}) {' and '.join(harms)}."
     them = "them" if len(culprits) > 1 else "it"
     if blame.p99_without_ms is None:
         return f"{said} Too few requests were out of the way to tell what p99 TTFT would be without {them}."
@@ -52,7 +53,7 @@ def reason(slow: Slow) -> str:
         case Cause.OTHER_PREFILLS if slow.held_by is not None:
             why = f"behind the prefill of request {slow.held_by}"
         case Cause.CACHE_MISS:
-            why = "prefilling again what the cache had lost"
+            why = "in prefills that the cache could have saved"
         case Cause.UNEXPLAINED:
             why = "unexplained"
         case Cause.CLIENT:
@@ -91,7 +92,3 @@ def cache_conclusion(fit: CacheFit, hit_rate: float | None, ideal: float | None,
 
 def _rounded(number: int, digits: int) -> int:
     return round(number, digits - len(str(number)))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

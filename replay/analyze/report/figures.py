@@ -86,9 +86,7 @@ class Collector:
 
     def add(self, rows: Batch, chosen: Mask) -> None:
         ok = chosen & rows.ok
-        cached, prefix, length = (rows[name][ok] for name in ("cached_tokens", "prefix_tokens", "input_tokens"))
-        # Tool definitions come before any prefix. They count as far as the server counted them.
-        tools = np.clip(rows.tokens_in[ok] - length, 0, np.nan_to_num(rows["tool_tokens"][ok]))
+        cached, length, repeated, of = (each[ok] for each in (rows["cached_tokens"], rows["input_tokens"], *rows.reuse))
         found = {
             "completed": ok,
             "failed": rows.failed[chosen],
@@ -98,9 +96,9 @@ class Collector:
             "tokens_out": rows.tokens_out[ok],
             "cache_known": cached >= 0,  # once is enough: some servers leave out a count of none
             "cached": cached,
-            "reuse_unknown": np.isnan(prefix + length),
-            "prefix": prefix + tools * (prefix > 0),
-            "reusable": length + tools,
+            "reuse_unknown": np.isnan(repeated),
+            "prefix": repeated,
+            "reusable": of,
             "length_unknown": np.isnan(length),
             "length": length,
             "tools": rows["tool_tokens"][ok],

@@ -6,26 +6,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from replay.analyze.caveats import Caveat, Code
 from replay.analyze.checks.cache import CacheState
-from replay.analyze.checks.load import Cause
+from replay.analyze.checks.load import Bottleneck
 from replay.analyze.checks.outcomes import Failure
 from replay.trace.metadata import RunMetadata
 from replay.trace.outcome import Status, StopReason
 
-if TYPE_CHECKING:
-    from replay.analyze.report.summary import Report
-
 
 @dataclass(frozen=True)
 class Findings:
+    name: str  # of the run's file; of several runs, the first's
     statuses: Counter[str]
     errors: list[Failure]
     cache: CacheState
-    shortfalls: frozenset[Cause]  # of the load
+    shortfalls: frozenset[Bottleneck]  # of the load
     metadata: RunMetadata  # of several runs: the first that was stopped, or else the first
     warnings: list[Caveat]
     notes: list[str]
@@ -42,7 +39,7 @@ class Findings:
     @property
     def load_spoilt(self) -> bool:
         """The client did not send the load that was asked for, though the trace and the server allowed it."""
-        return Cause.CLIENT in self.shortfalls
+        return Bottleneck.CLIENT in self.shortfalls
 
     @property
     def broken_off(self) -> bool:
@@ -79,29 +76,29 @@ class Findings:
         }
 
 
-def pooled(runs: Sequence["Report"]) -> Findings:
+def pooled(runs: Sequence[Findings]) -> Findings:
     """A warning is given once, with the names of the runs that have it. So is a note whose figures vary."""
-    found = [run.findings for run in runs]
     errors: Counter[tuple[str, int | None, str]] = Counter()
     warned: dict[StrEnum, list[tuple[str, str]]] = {}
     noted: dict[str, list[tuple[str, str]]] = {}
     for run in runs:
-        errors.update({(each.status, each.http_status, each.message): each.count for each in run.findings.errors})
-        for warning in run.findings.warnings:
-            warned.setdefault(warning.code, []).append((Path(run.path).name, warning.message))
-        for note in run.findings.notes:
-            noted.setdefault(re.sub(r"[\d,.]+", "", note), []).append((Path(run.path).name, note))
+        errors.update({(each.status, each.http_status, each.message): each.count for each in run.errors})
+        for warning in run.warnings:
+            warned.setdefault(warning.code, []).append((run.name, warning.message))
+        for note in run.notes:
+            noted.setdefault(re.sub(r"[\d,.]+", "", note), []).append((run.name, note))
 
     def message(cases: list[tuple[str, str]]) -> str:
         (name, text), others = cases[0], ", ".join(name for name, _ in cases[1:])
         return text if len(runs) == 1 else f"In {name}{f' (and likewise {others})' if others else ''}: {text}"
 
     return Findings(
-        statuses=sum((each.statuses for each in found), Counter()),
+        name=runs[0].name,
+        statuses=sum((each.statuses for each in runs), Counter()),
         errors=[Failure(*cause, count) for cause, count in errors.most_common()],
-        cache=min((each.cache for each in found), key=list(CacheState).index),
-        shortfalls=frozenset().union(*(each.shortfalls for each in found)),
-        metadata=next((each.metadata for each in found if each.metadata.stopped), found[0].metadata),
+        cache=min((each.cache for each in runs), key=list(CacheState).index),
+        shortfalls=frozenset().union(*(each.shortfalls for each in runs)),
+        metadata=next((each.metadata for each in runs if each.metadata.stopped), runs[0].metadata),
         warnings=[Caveat(code, message(cases)) for code, cases in warned.items()],
         notes=[cases[0][1] if len({text for _, text in cases}) == 1 else message(cases) for cases in noted.values()],
     )

@@ -12,7 +12,7 @@ from replay.analyze.checks.cache import Cache
 from replay.analyze.checks.lateness import Lateness
 from replay.analyze.checks.load import load_warnings, shortfalls
 from replay.analyze.checks.outcomes import Outcomes
-from replay.analyze.checks.prompts import Prompts
+from replay.analyze.checks.prompts import PromptCounts
 from replay.analyze.checks.replies import Replies
 from replay.analyze.distribution import QUANTILES, Quantiles, statistics_of
 from replay.analyze.metrics import Latency
@@ -90,7 +90,7 @@ def report_on(
     runs = [run_report(file, slo, layout, quantiles) for file, layout in zip(files, layouts, strict=True)]
     figures, steady, groups = with_known_hit_rates(*measure(files, layouts, slo, quantiles))
     phases, _ = _add_sessions(figures, files, layouts[0], quantiles)
-    findings = pooled(runs)
+    findings = pooled([run.findings for run in runs])
     findings = replace(findings, notes=notes + findings.notes)
     return Report(str(result), slo, figures, steady, groups, phases, layouts[0].arrival_rate, findings, runs)
 
@@ -101,7 +101,7 @@ def run_report(
     run, layout = RunMetadata.read(file.metadata), layout or lay_out(file)
     missing_load = shortfalls(file, run, layout.has_turns)
     outcomes, cache, lateness, replies = Outcomes(run), Cache(run), Lateness(run), Replies(run)
-    prompts = Prompts(run, file)
+    prompts = PromptCounts(run, file)
     measured = measure([file], [layout], slo, quantiles, [outcomes, cache, lateness, replies, prompts])
     figures, steady, groups = with_known_hit_rates(*measured)
     phases, session_notes = _add_sessions(figures, [file], layout, quantiles)
@@ -115,6 +115,7 @@ def run_report(
         *replica_warnings(groups[Grouping.URL]),
     ]
     findings = Findings(
+        file.path.name,
         outcomes.statuses,
         outcomes.causes(),
         cache.state,
