@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -14,7 +14,7 @@ from replay.printable import printable
 from replay.render.table import Table
 
 _STYLES = {"worse": "bold red", "better": "bold green", "unclear": "dim"}
-_NARROWEST_TEXT = 8
+_LONGEST_WORD = 16  # a longer one may be folded
 
 
 def print_line(text: str = "", style: str = "") -> None:
@@ -26,15 +26,17 @@ def print_table(table: Table) -> None:
     least_width = 0
     for index, cells in enumerate(zip(table.header, *table.rows, strict=True)):
         is_text = index in table.text_columns
-        width = max(cell_len(line) for cell in cells for line in cell.split("\n"))
-        view.add_column(Text(cells[0]), justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
-        least_width += 2 + (min(width, _NARROWEST_TEXT) if is_text else width)
+        pieces = (piece for cell in cells for piece in cell.split(None if is_text else "\n"))
+        width = min(max(map(cell_len, pieces), default=0), _LONGEST_WORD if is_text else sys.maxsize)
+        justify: JustifyMethod = "left" if is_text else "right"
+        view.add_column(Text(cells[0]), justify=justify, no_wrap=not is_text, overflow="fold", min_width=width)
+        least_width += 2 + width
     for row in table.rows:
         view.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in row))
     print_line()
     print_line(table.title, "bold")
     # On a narrow terminal, long lines are better than figures that lose digits.
-    Console(width=max(Console().width, least_width)).print(view)
+    Console(width=max(Console().width, least_width)).print(view, crop=False)
     if table.caption:
         print_line(table.caption, "dim")
 
