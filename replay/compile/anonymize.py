@@ -87,7 +87,7 @@ class Anonymizer:
             self._tally.remarks["Requests whose model is now only a numbered tag: {}."] += turn.model != traffic.model
             turn.model = traffic.model
         conversation.session_id = None
-        self._tally.remarks[_WHAT_SHOWS] = 1
+        self._tally.say(_WHAT_SHOWS)
 
     def _message_fields(self, part: Part, fields: dict[str, Any]) -> str | None:
         kept: dict[str, Any] = {}
@@ -116,7 +116,7 @@ class Anonymizer:
 
     def _json(self, kept: dict[str, Any], fields: dict[str, Any]) -> str | None:
         for key in sorted(fields.keys() - _CARRIED):
-            self._tally.remarks[f"The field {key!r} was left out.".replace("{}", "{ }")] = 1
+            self._tally.say(f"The field {key!r} was left out.")
         return json.dumps(kept, separators=(",", ":")) if kept else None
 
     def _definition(self, tool: Any) -> dict[str, Any]:

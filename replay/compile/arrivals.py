@@ -11,8 +11,8 @@ from replay.compile.conversation import Tally
 from replay.compile.draws import Stream, gap_variation, gaps
 from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage, Traffic
 from replay.errors import InputError, setting
+from replay.trace.schema import LATEST_NS
 
-LATEST_NS = 10 * 365 * 86_400 * 10**9
 _COARSE_NS = 10**8
 
 
@@ -48,7 +48,7 @@ def spread(times: npt.NDArray[np.int64], traffic: Traffic, stream: Stream, tally
         advice = f"{clock}, which will arrive as bursts. {setting('spread', True)} spreads them over their tick."
         tally.remarks[advice] = is_coarse
         return times
-    tally.remarks[f"{clock}. They are spread over their tick."] = 1
+    tally.say(f"{clock}. They are spread over their tick.")
     shares = np.fromiter(stream.uniforms(), np.float64, len(times))
     shares[firsts] = 0
     widths = np.repeat(np.minimum(np.append(gaps_ns, tick_ns), tick_ns), counts)

@@ -150,6 +150,10 @@ class Tally:
         if count and skip.cure and skip.cure not in self.cures:
             self.cures.append(skip.cure)
 
+    def say(self, note: str) -> None:
+        """A note with no count in it, said once."""
+        self.remarks[note.replace("{}", "{ }")] = 1
+
     def skips(self) -> str:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+self.skipped).most_common())
         return f"{self.skipped.total():,} skipped: {reasons}" if reasons else ""

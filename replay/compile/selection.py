@@ -119,7 +119,7 @@ class Selection:
                     shorten_stand_ins(conversation, factor)
                     count_tools([conversation], self.tokenizer.encode, anew=True)
         change = f"lengths are {100 * factor:.3g}% of what they were" if factor < 1 else "nothing had to be scaled"
-        self.tally.remarks[f"To fit {context:,} tokens with a chat template, {change}."] = 1
+        self.tally.say(f"To fit {context:,} tokens with a chat template, {change}.")
 
     def _rewritten(self, step: str) -> Iterator[Conversation]:
         """Each conversation that was kept, which is stored again once the caller has changed it."""
@@ -151,7 +151,7 @@ class Selection:
         if len(kept) == wanted and kept[-1] + 1 < len(candidates):
             how = "the earliest, which keeps the recorded rate" if timed else "a seeded sample"
             tried = f" Only {kept[-1] + 1:,} were held against the filters." if kept[-1] + 1 > wanted else ""
-            self.tally.remarks[f"Took {wanted:,} of {len(candidates):,} conversations: {how}.{tried}"] = 1
+            self.tally.say(f"Took {wanted:,} of {len(candidates):,} conversations: {how}.{tried}")
 
     def _candidates(self) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
         """The spool's offsets of the source's conversations in order of time, and their times."""

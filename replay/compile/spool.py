@@ -1,20 +1,24 @@
 """Scratch space that moves to disk as it grows, so that a large source needs little memory."""
 
-from typing import IO
+import tempfile
 
 import msgspec
 
 from replay.compile.conversation import Conversation
 
+_MEMORY_BYTES = 32 << 20
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Conversation).decode
 
 
 class Spool:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, folder: str | None = None) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, dir=folder)  # noqa: SIM115
         self._size = 0
         self._at_end = True  # a seek would flush the file's buffer
+
+    def close(self) -> None:
+        self._file.close()
 
     def append(self, data: bytes) -> int:
         """Returns the offset at which `data` can be read."""

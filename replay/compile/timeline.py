@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from replay.compile.arrivals import LATEST_NS
 from replay.compile.conversation import Conversation
 from replay.compile.draws import Stream
 from replay.compile.selection import Selection
 from replay.errors import InputError, setting
+from replay.trace.schema import LATEST_NS
 
 
 class Entry(NamedTuple):

@@ -1,8 +1,8 @@
 """Compiles a recipe into a trace: select each class of traffic, lay all on one timeline, write the rows."""
 
+import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,6 @@ from replay.trace.read import TraceFile
 from replay.trace.schema import COMPACT_FIELDS, GRAPH_FIELDS, TOOL_TOKENS, TRACE_SCHEMA
 from replay.trace.write import write_file
 
-_SPOOL_MEMORY_BYTES = 32 << 20
 _FIELDS = {Feature.GRAPH: GRAPH_FIELDS, Feature.TOOLS: [TOOL_TOKENS], Feature.COMPACT: COMPACT_FIELDS}
 
 
@@ -68,8 +67,8 @@ def compile_trace(
     try:
         checked = checked_recipe({**mapping, **(overrides or {})})
         # Beside the output, because the system's temporary folder is often held in memory.
-        with tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES, dir=str(path.parent)) as scratch:
-            return _compile(checked, path, Spool(scratch), progress)
+        with contextlib.closing(Spool(str(path.parent))) as spool:
+            return _compile(checked, path, spool, progress)
     except InputError as error:
         if isinstance(recipe, Mapping):
             raise

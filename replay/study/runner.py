@@ -1,6 +1,7 @@
 """What every study shares: servers checked first, a drain before each run, and no finished run sent twice."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import time
@@ -100,7 +101,7 @@ class Study:
 @contextlib.contextmanager
 def open_study(brief: Brief, task: str, watcher: Watcher, slo: Slo | None = None) -> Iterator[Study]:
     """Nothing is sent or deleted until the trace, every server, Ray and the outputs have been found usable."""
-    watcher = replace(watcher, notify=_once_each(watcher.notify))
+    watcher = replace(watcher, notify=functools.cache(watcher.notify))  # or every run would repeat its notes
     try:
         with contextlib.ExitStack() as stack:
             trace = TraceFile(brief.trace)
@@ -185,15 +186,3 @@ def _fault(report: Report) -> ReplayError | None:
 
 def _interrupted() -> Interrupted:
     return Interrupted("Interrupted. The finished runs are kept: the same command, without --force, goes on from here.")
-
-
-def _once_each(notify: Callable[[str], None]) -> Callable[[str], None]:
-    """Every run would repeat the same caveats."""
-    said: set[str] = set()
-
-    def once(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            notify(message)
-
-    return once

@@ -4,12 +4,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from replay.trace.schema import KNOWN_FIELDS, MESSAGE
+from replay.trace.schema import KNOWN_FIELDS, LATEST_NS, MESSAGE
 from replay.wire import APIS
 
 _COUNTS = {"arrival_ns", "turn", "think_ns", "input_tokens", "prefix_tokens", "output_tokens", "tool_tokens", "pass"}
 _COUNTS |= {"base_turn", "base_messages", "base_chars"}
-_LATEST_NS = 10 * 365 * 86_400 * 10**9  # anything later is a date, not a time from the start of a run
 
 
 class Unusable(Exception):
@@ -80,7 +79,7 @@ def _check_values(name: str, column: pa.Array) -> None:
         low, high = pc.min_max(column).as_py().values()
         if low < 0:
             raise Unusable(f"has {low} in `{name}`, whose least value is 0. Mend or remove that row.")
-        if high > _LATEST_NS:
+        if high > LATEST_NS:
             raise Unusable(f"has {high} in `{name}`: over ten years. Count nanoseconds from the start of the run.")
     elif name == "endpoint":
         if unknown := set(column.to_pylist()) - {None, *APIS}:

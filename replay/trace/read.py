@@ -23,6 +23,7 @@ from replay.trace.journal import journal_path
 from replay.trace.rows import Base, Request, columns_of, request_hash, requests_in
 from replay.trace.schema import (
     COMPACT_FIELDS,
+    ESSENTIAL_COLUMNS,
     FEATURES,
     FIRST_OUTCOMES,
     FORMAT_VERSION,
@@ -35,7 +36,6 @@ from replay.trace.schema import (
 )
 from replay.trace.seal import Seal
 
-_ESSENTIAL = ("request_id", "arrival_ns", "messages", "output_tokens")
 _COMPACT = [field.name for field in COMPACT_FIELDS]
 _BYTES_A_TOKEN = 4
 _MOST_WHOLE_TOKENS = 10**9  # about 7 GB
@@ -58,7 +58,7 @@ class TraceFile:
             self._check_version()
             self._present = set(self._stored.names)
         self.num_rows: int = self._footer.num_rows
-        if missing := [name for name in _ESSENTIAL if name not in self._present]:
+        if missing := [name for name in ESSENTIAL_COLUMNS if name not in self._present]:
             raise InputError(
                 f"{self.path} is not a trace: it has no column {', '.join(missing)}. "
                 f"If it is a dataset, make a trace of it with `replay convert {self.path}`."

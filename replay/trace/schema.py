@@ -4,6 +4,8 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 METADATA_KEY = "replay"
+ESSENTIAL_COLUMNS = ("request_id", "arrival_ns", "messages", "output_tokens")
+LATEST_NS = 10 * 365 * 86_400 * 10**9  # anything later is a date, not a time from the start of a run
 
 MESSAGE = pa.struct([("role", pa.string()), ("content", pa.string()), ("extra", pa.string())])
 

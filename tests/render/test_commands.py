@@ -9,7 +9,8 @@ from replay.analyze.diff import diff
 from replay.cli.report import show_report
 from replay.render.diff import print_diff
 from replay.render.markdown import diff_markdown
-from replay.render.table import number, percent
+from replay.render.table import Table, number, percent
+from replay.render.terminal import print_table
 from tests.analyze.results import failed, row, summarize, varied, whole, write
 from tests.support import cli, start_cli, write_trace
 
@@ -80,6 +81,13 @@ def test_no_figure_is_cut_on_a_narrow_terminal(tmp_path, capsys, monkeypatch, co
     out = capsys.readouterr().out
     assert "…" not in out and "123,456*" in out and re.search(r"123,456 +654,321 +\+430% +\+430% to \+430%", out)
     assert max(len(line) for line in out.splitlines() if "─" in line) <= 80
+
+
+def test_a_word_stays_whole_in_a_table_that_is_wider_than_the_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    rows = [["large", "32 users", *["1,985"] * 6, "burst_delivery, client_lag"]]
+    print_table(Table("Points", ["name", "load", *"abcdef", "warnings"], rows, (0, 1, 8)))
+    assert {"large", "users", "burst_delivery,", "client_lag"} <= set(capsys.readouterr().out.split())
 
 
 def test_figures_never_round_to_a_false_all_or_none():

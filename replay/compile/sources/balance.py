@@ -86,7 +86,7 @@ class Balance:
             self._check_text(role, ".".join(self._binding[role]))
         if names := [key for key, weight in self._unused.items() if weight or not guesses.names_label(key)]:
             listed = ", ".join(map(shown, names[:12]))
-            self._reading.say(f"Columns that are not used: {listed}. See {setting('columns')}.")
+            self._reading.tally.say(f"Columns that are not used: {listed}. See {setting('columns')}.")
 
     def _neglect(self, role: str, key: str) -> str:
         without = f"or to go without, {column(role, '')}"

@@ -25,7 +25,7 @@ def read_log(row: Row, reading: Reading) -> Conversation:
     name = label(row.get("chat", row.get("session")))
     parent = label(row["parent"]) if "parent" in row else name
     if name and not ids:
-        reading.say("It has sessions but no block ids, so a turn shares no text with the turn before.")
+        reading.tally.say("It has sessions but no block ids, so a turn shares no text with the turn before.")
     prompt = Part("user", passages=_passages(tokens, ids, reading.block_tokens or 0))
     return Conversation([prompt], [Turn(1, output_tokens=output_tokens or 0)], name=name, parent=parent)
 

@@ -36,13 +36,13 @@ def _read_files(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[Con
     for found, group in itertools.groupby(recognised, key=lambda pair: pair[0]):
         alike = (table for _, table in group)
         if isinstance(found, StreamFormat):
-            reading.say(f"Read as {found.name}.")
+            reading.tally.say(f"Read as {found.name}.")
             yield from found.read((File(table.path, _records(table, reading)) for table in alike), reading)
         else:
             yield from read_rows(alike, found, candidates.formats, reading)
     fields, parts = (", ".join(sorted(names)[:12]) for names in (reading.unsent_fields, reading.unsent_parts))
     if fields:
-        reading.say(f"Fields that the chat API does not have are not sent: {fields}.")
+        reading.tally.say(f"Fields that the chat API does not have are not sent: {fields}.")
     tally.warnings[f"Kinds of content or tool that a chat cannot hold are not sent: {parts}."] = bool(parts)
 
 
@@ -56,7 +56,7 @@ def _logs_among(paths: list[Path], candidates: Candidates, reading: Reading) -> 
                     logs.setdefault(found.name, []).append(path)
     chosen = [path for alike in logs.values() for path in alike]
     if chosen and (others := sorted(set(paths) - set(chosen))):
-        reading.say(f"Of these, {len(others):,} are not {' or '.join(logs)} and were left out: {listed(others)}.")
+        reading.tally.say(f"Of these, {len(others):,} are not {' or '.join(logs)} and were left out: {listed(others)}.")
     return chosen
 
 

@@ -41,13 +41,9 @@ class Reading:
                 raise InputError(f"{place} {fault}. Mend it, or pass {setting('skip_bad_rows', True)}.") from None
             self.tally.skipped["bad rows"] += 1
             if self.tally.skipped["bad rows"] <= _BAD_ROWS_SHOWN:
-                self.say(f"Skipped: {place} {fault}.")
+                self.tally.say(f"Skipped: {place} {fault}.")
         except InputError as error:
             raise InputError(f"{place} {error.message}") from None
-
-    def say(self, note: str) -> None:
-        """A note with no count in it, said once."""
-        self.tally.remarks[note.replace("{}", "{ }")] = 1
 
 
 class File(NamedTuple):

@@ -25,7 +25,7 @@ def read_request(row: Row, reading: Reading) -> Conversation:
     route = text(row.get("route"), "URL").partition("?")[0].rstrip("/").rpartition("/")[2]
     body = read_body(given, reading, _ROUTES.get(route) or reading.traffic.endpoint)
     if body.endpoint is None and (api := api_of(given)) in ("messages", "responses"):
-        reading.say(
+        reading.tally.say(
             f"Requests to {api.title()} are stored as chats; run with {setting('endpoint', api)} to send them so."
         )
     turn = Turn(len(body.parts), endpoint=body.endpoint, extra=body.extra)
@@ -41,7 +41,7 @@ def read_request(row: Row, reading: Reading) -> Conversation:
     is_capped = not (turn.output_tokens or turn.reply)
     turn.output_tokens = turn.output_tokens or (is_capped and body.cap) or 0
     if body.model and "tag" in row and "model" not in row and not reading.traffic.model:
-        reading.say(f"Each request's model is its tag; {column('model', 'body.model')} would send it.")
+        reading.tally.say(f"Each request's model is its tag; {column('model', 'body.model')} would send it.")
     return request(body.parts, turn, reading, is_capped)
 
 

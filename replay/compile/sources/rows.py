@@ -1,5 +1,6 @@
 """Reads files in which each row stands for itself, by the roles that its columns play."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -56,7 +57,7 @@ def read_rows(
             _say_how(layout, keys, reading)
         return layout, row
 
-    with Sessions(reading) as sessions:
+    with contextlib.closing(Sessions(reading)) as sessions:
         for table in tables:
             reading.folder = table.path and table.path.parent
             balance, timed = Balance(table.name, reading), False
@@ -108,6 +109,6 @@ def _say_how(layout: _Layout, keys: tuple[str, ...], reading: Reading) -> None:
         facts.append(f"delays in {unit}")
     facts += [f"blocks of {reading.block_tokens} tokens"] if reading.block_tokens and "blocks" in binding else []
     facts = ["one prompt a line"] if found is TEXT else facts
-    reading.say(f"Read as {found.name}{(', ' if found is TEXT else ': ') * bool(facts)}{', '.join(facts)}.")
+    reading.tally.say(f"Read as {found.name}{(', ' if found is TEXT else ': ') * bool(facts)}{', '.join(facts)}.")
     if "time" not in binding and "time" not in reading.traffic.columns and "timestamp" in map(plain, keys):
-        reading.say(f"Its timestamps are not used as arrivals; {column('time', 'timestamp')} would do so.")
+        reading.tally.say(f"Its timestamps are not used as arrivals; {column('time', 'timestamp')} would do so.")

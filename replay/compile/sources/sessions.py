@@ -1,9 +1,7 @@
 """Joins rows of recorded text that name one session into a conversation."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Self
 
 from msgspec.structs import replace
 
@@ -15,23 +13,17 @@ from replay.compile.sources.reading import LATER_CALLS, Reading, Row
 from replay.compile.sources.values import count, is_number, label
 from replay.compile.spool import Spool
 
-_SPOOL_MEMORY_BYTES = 32 << 20
-
 
 class Sessions:
     """Holds rows that name a session until the source ends, since any later row may continue it."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
-        self._file = tempfile.SpooledTemporaryFile(_SPOOL_MEMORY_BYTES)  # noqa: SIM115
-        self._spool = Spool(self._file)
+        self._spool = Spool()
         self._rows: defaultdict[str | int, list[tuple[int, int, bool]]] = defaultdict(list)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
+    def close(self) -> None:
+        self._spool.close()
 
     def holds(self, conversation: Conversation, row: Row) -> bool:
         name = label(row.get("session"))
@@ -66,7 +58,7 @@ class Sessions:
                 text = said[-1].content or "" if said else ""
                 repeats = len(text) > len(last_prompt) > 0 and text.startswith(last_prompt)
                 if is_bare and history and len(said) == 1 and not repeats:
-                    self._reading.say("Each bare prompt of a session is sent after the turns before it.")
+                    self._reading.tally.say("Each bare prompt of a session is sent after the turns before it.")
                     prompt = history + said
                 offset_ns = 0 if start_ns is None or row.time_ns is None else max(0, row.time_ns - start_ns)
                 kept = {

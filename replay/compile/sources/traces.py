@@ -15,7 +15,7 @@ from replay.compile.recipe import Traffic
 from replay.trace.graph import waits
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request
-from replay.trace.schema import COMPACT_FIELDS, TRACE_SCHEMA
+from replay.trace.schema import COMPACT_FIELDS, ESSENTIAL_COLUMNS, TRACE_SCHEMA
 
 _COLUMNS = ("session_id", "turn", "arrival_ns", "think_ns", "after", "agent", "input_tokens", "tool_tokens", "tag")
 _OURS = {*_COLUMNS, *TRACE_SCHEMA.names, *(field.name for field in COMPACT_FIELDS)}
@@ -27,7 +27,7 @@ def is_trace(traffic: Traffic) -> bool:
     if traffic.format or traffic.columns or not os.path.isfile(traffic.source or ""):
         return traffic.format == "trace"
     try:
-        return {"request_id", "arrival_ns", "messages", "output_tokens"} <= set(pq.read_schema(traffic.source).names)
+        return set(ESSENTIAL_COLUMNS) <= set(pq.read_schema(traffic.source).names)
     except (pa.ArrowException, OSError, ValueError):  # if it is Parquet, `TraceFile` will say that it is damaged
         with contextlib.suppress(OSError), open(traffic.source or "", "rb") as file:
             return file.read(4) == b"PAR1"
@@ -48,7 +48,7 @@ def tokenizer_of(traffic: Traffic) -> str | None:
 def read_trace(traffic: Traffic, tally: Tally, progress: OnStep) -> Iterator[Conversation]:
     trace = TraceFile(traffic.source or "").first_pass()
     if foreign := [name for name in trace.trace_columns if name not in _OURS]:
-        tally.remarks[f"Columns that a trace does not have were left out: {', '.join(foreign)}."] = 1
+        tally.say(f"Columns that a trace does not have were left out: {', '.join(foreign)}.")
     waits(trace)  # for its refusals
     turns = Counter(trace.integers("session_id").tolist())
     unfinished: dict[int, list[_Entry]] = {}

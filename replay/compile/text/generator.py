@@ -153,7 +153,7 @@ class Prose:
         for number in passage.numbers:
             self._start_of.setdefault((passage.space, number), len(self._start_of))
         if len(self._start_of) > len(self._starts) or (passage.block_tokens or passage.tokens) > len(self._offsets):
-            self._tally.remarks[self._too_short] = 1
+            self._tally.say(self._too_short)
 
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
         blocks = []

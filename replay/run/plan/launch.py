@@ -1,5 +1,6 @@
 """Decides what a run will send and with how many workers, and tells the user what that cannot promise."""
 
+import functools
 import platform
 import secrets
 from collections.abc import Callable, Iterator
@@ -77,13 +78,7 @@ class Launch:
 
 
 def prepare_launch(trace: TraceFile, settings: Settings, notify: Callable[[str], None]) -> Launch:
-    run_id, notes = secrets.token_hex(6), set()
-
-    def once(note: str) -> None:  # replicas are mostly alike
-        if note not in notes:
-            notes.add(note)
-            notify(note)
-
+    run_id, once = secrets.token_hex(6), functools.cache(notify)  # replicas are mostly alike
     scan = scan_trace(trace, settings)
     apis = [api for name, api in APIS.items() if name in scan.endpoints]
     servers = [identify_server(route, settings, scan.models, once) for route in routes_of(settings, apis)]

@@ -143,7 +143,9 @@ def _is_plain(rows: Sequence[_Row], reading: Reading) -> bool:
 
 
 def _plain(rows: Sequence[_Row], reading: Reading) -> Iterator[Conversation]:
-    reading.say("Each row's length is taken as its whole prompt. With a `delay` it would add to its session's history.")
+    reading.tally.say(
+        "Each row's length is taken as its whole prompt. With a `delay` it would add to its session's history."
+    )
     for row in rows:
         call, reading.block_tokens = row.call, row.call.block_tokens
         with reading.at(row.place):
