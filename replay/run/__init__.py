@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from replay.run.driver import run
-    from replay.run.metrics.pages import requests_held
+    from replay.run.metrics.pages import measures_gpus, requests_held
     from replay.run.plan import RunSetup, prepare_run
     from replay.run.shard import Route, Stop, advice_for
     from replay.run.workers import Progress, Watcher, connected
@@ -18,9 +18,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(name)
-        parts = (
-            import_module(f"{__name__}.{part}") for part in ("shard", "metrics.pages", "plan", "workers", "driver")
-        )
+        lightest_first = ("shard", "metrics.pages", "plan", "workers", "driver")
+        parts = (import_module(f"{__name__}.{part}") for part in lightest_first)
         return next(getattr(part, name) for part in parts if hasattr(part, name))
 
 
@@ -32,6 +31,7 @@ __all__ = [
     "Watcher",
     "advice_for",
     "connected",
+    "measures_gpus",
     "prepare_run",
     "requests_held",
     "run",

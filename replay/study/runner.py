@@ -15,8 +15,8 @@ from replay.analyze.capacity import Goal, NotDrained, Step, judge_level
 from replay.analyze.findings import Finding
 from replay.analyze.report import Report
 from replay.analyze.run import Run
-from replay.errors import InputError, ReplayError
-from replay.run import Progress, Route, RunSetup, Watcher, advice_for, connected, prepare_run, run
+from replay.errors import InputError, ReplayError, setting
+from replay.run import Progress, Route, RunSetup, Watcher, advice_for, connected, measures_gpus, prepare_run, run
 from replay.secrets import HIDDEN, hide_secrets, is_secret
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
@@ -62,8 +62,10 @@ class Study:
         self.trace = trace.path
         self.findings: list[Finding] = []
         self._old_pages = [page for page in plan.pages if plan.force or page.exists()]
-        self._hashes, self.has_sent = trace.hashes(), False
-        self._plan, self._setups, self._watcher, self._goal = plan, dict(enumerate(setups)), watcher, goal
+        self.has_sent = False
+        self._hashes = trace.hashes()
+        self._plan, self._watcher, self._goal = plan, watcher, goal
+        self._setups = dict(enumerate(setups))  # by side
         self._own_server = contextlib.ExitStack()
         self._is_running: dict[int, Callable[[], bool]] = {}  # of the side whose server the study has started
         self._last_routes: list[Route] = []
@@ -125,7 +127,7 @@ class Study:
         return step
 
     def _start_server(self, side: int, log: Path) -> None:
-        """Unless it is running. Only one runs at a time, since they may need the same GPUs and the same port."""
+        """Starts the side's server if need be. Only one runs at a time: they may need the same GPUs and port."""
         if side in self._is_running and self._is_running[side]() and not self._plan.restart:
             return
         self.stop_server()
@@ -176,6 +178,7 @@ def open_study(plan: StudyPlan, task: str, watcher: Watcher, goal: Goal | None =
                 setups, identity = [], _identity_before_launch(trace, plan)
             else:
                 setups = [prepare_run(trace, settings, watcher.notify) for settings in plan.servers]
+                setups = [_without_shared_gpus(setup, setups, watcher.notify) for setup in setups]
                 identity = _identity(trace, setups)
             folder = stack.enter_context(open_folder(plan.folder, {"task": task} | identity))
             if not plan.force and (differences := folder.differences()):
@@ -198,6 +201,25 @@ def open_study(plan: StudyPlan, task: str, watcher: Watcher, goal: Goal | None =
             yield study
     except KeyboardInterrupt:
         raise _interrupted() from None
+
+
+def _without_shared_gpus(setup: RunSetup, sides: list[RunSetup], notify: Callable[[str], None]) -> RunSetup:
+    """The side, less any page of GPUs that is also named for another server.
+
+    Both servers are up all the time, so that page has either the GPUs of only one, or the idle one's power as well.
+    """
+    of_others = {url for side in sides if _shown(side) != _shown(setup) for url in side.settings.metrics_urls}
+    kept = {}
+    for url, route in zip(setup.settings.metrics_urls, setup.metrics_routes, strict=True):
+        if url in of_others and measures_gpus(route):
+            notify(
+                f"{route.target.shown} is left out: it measures GPUs for several servers that are up at once, so its "
+                f"energy is no one side's. Give each side a {setting('metrics_url')} with only its own GPUs, or let "
+                f"{setting('launch')} run one server at a time."
+            )
+        else:
+            kept[url] = route
+    return replace(setup, settings=replace(setup.settings, metrics_url=list(kept)), metrics_routes=list(kept.values()))
 
 
 def _identity(trace: TraceFile, setups: list[RunSetup]) -> dict[str, Any]:
@@ -256,7 +278,8 @@ def _fault(report: Report) -> ReplayError | None:
     stopped, errors = report.audit.metadata.stopped, report.audit.errors
     if stopped and stopped.reason == StopReason.INTERRUPTED:
         return _interrupted()
-    if stopped and stopped.reason not in [reason for reason in StopReason if reason.planned]:
+    planned = [reason for reason in StopReason if reason.planned]  # a result may name one that is unknown here
+    if stopped and stopped.reason not in planned:
         return ReplayError(f"{report.path} stopped early: {stopped.message}")
     if not report.figures.completed:
         cure = "none was sent. Raise --duration."

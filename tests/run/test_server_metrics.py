@@ -241,6 +241,22 @@ def test_each_side_of_an_ab_reads_only_its_own_added_pages(serve, counting, trac
     assert [each["power_w"][-1] for each in stored] == [100, 23]
 
 
+def test_a_page_of_gpus_counts_for_no_side_of_an_ab_whose_servers_are_up_at_once(serve, counting, trace_of, tmp_path):
+    a, b = serve(), serve()
+    gpus = counting(lambda _: "DCGM_FI_DEV_POWER_USAGE 100\n").url.removesuffix("/v1") + "/metrics"
+
+    def powers(name, *servers):
+        urls = [f"--url={server.url}" for server in servers]
+        done = cli("ab", trace_of(2), *urls, "-o", tmp_path / name, "--runs", 1, "--metrics-url", gpus)
+        stored = [metadata_of(tmp_path / name / side / "run-01.parquet") for side in "ab"]
+        return [each.get("server_metrics", {}).get("power_w", [None])[-1] for each in stored], done.stderr
+
+    watts, said = powers("two servers", a, b)
+    assert watts == [None, None] and said.count("its energy is no one side's") == 1
+    watts, said = powers("one server", a, a)
+    assert watts == [100, 100] and "is left out" not in said
+
+
 def test_neither_primers_nor_a_warm_up_after_them_are_in_the_counters(counting, run, tmp_path):
     async def reply(x):  # the warm-up's last reply is counted only after the start, as SGLang would
         until = time.monotonic() + 2 * x.headers["x-request-id"].endswith("warmup-3")

@@ -10,7 +10,7 @@ from replay.run.shard.messages import Route
 from replay.wire.metrics import Meaning, Reading, read_page
 
 _TIMEOUT_S = 2  # a busy vLLM answers in well under a second. The start of a run may wait this long
-_AT_ONCE = 32
+_AT_ONCE = 32  # pages: a large fleet is read in a few rounds, without a thread for each replica
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -45,6 +45,12 @@ def requests_held(route: Route) -> float | None:
     _, reading = find_page(route) or (None, {})
     counts = [reading[meaning] for meaning in (Meaning.RUNNING, Meaning.WAITING) if meaning in reading]
     return sum(counts) if counts else None
+
+
+def measures_gpus(route: Route) -> bool:
+    """Whether its page tells of whole GPUs, whoever uses them, and not of one server."""
+    _, reading = find_page(route) or (None, {})
+    return any(meaning in reading for meaning in (Meaning.ENERGY_J, Meaning.POWER_W, Meaning.GPU_USE))
 
 
 def read_all(pages: Sequence[Page]) -> list[Reading | None]:
