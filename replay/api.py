@@ -178,11 +178,11 @@ def compare(
     """What `replay compare --json` prints. Each path is a result or a folder of them, by name or not."""
     paths = [configurations] if isinstance(configurations, str | os.PathLike) else configurations
     named = paths.items() if isinstance(paths, Mapping) else ((None, path) for path in paths)
-    counts, prices = ([each] if isinstance(each, int | float) else list(each or ()) for each in (gpus, gpu_hour_price))
+
     found = comparing.compare(
         [(name, Path(path)) for name, path in named],
-        gpus=counts,
-        gpu_hour_price=prices,
+        gpus=_listed(gpus),
+        gpu_hour_price=_listed(gpu_hour_price),
         slo=slo,
         attainment=attainment,
         target_users=target_users,

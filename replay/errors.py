@@ -26,14 +26,22 @@ def spell(message: str, spelling: Spelling) -> str:
 
 
 def as_flag(name: str, value: Value = None) -> str:
-    flag = _ODD_FLAGS.get(name) or f"--{'no-' * (value is False)}{name.removesuffix('_s').replace('_', '-')}"
+    dashes = "--no-" if value is False else "--"
+    flag = _ODD_FLAGS.get(name) or dashes + name.removesuffix("_s").replace("_", "-")
     return flag if value is None or isinstance(value, bool) else f"{flag} {shlex.quote(str(value))}"
 
 
 def as_keyword(name: str, value: Value = None) -> str:
     if name == "columns" and value:
-        return f"`columns={dict([str(value).partition('=')[::2]])}`"
+        field, _, column = str(value).partition("=")
+        columns = {field: column}
+        return f"`columns={columns}`"
     return f"`{name}`" if value is None else f"`{name}={value!r}`"
+
+
+def one_line(error: BaseException, most_characters: int = 200) -> str:
+    """A library's error, to be quoted in one of ours. Some run to pages."""
+    return " ".join(str(error).split())[:most_characters]
 
 
 class ReplayError(Exception):

@@ -51,7 +51,7 @@ _LONGEST_PLAIN_WORD = 12  # keys are longer, so that they cannot be guessed
 
 _WORD = re.compile(r"\\[nrt]|(\w+)")  # an escaped line break parts two words
 _ECHO_CHARACTERS = 20  # an error and a long prompt share fewer by chance
-_SHORTEST_PROMPT = 6
+_SHORTEST_PROMPT = 6  # a shorter one, such as "hi", is in any message by chance
 
 
 class _Standing(Enum):
@@ -97,6 +97,7 @@ def without_secrets(body: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]
         return value if standing is _Standing.KNOWN or is_plain(str(value)) else _Gone.GONE
 
     kept = _walk_body(body, judge, lambda work: work)
+    # In a list, a NaN equals itself.
     return kept, [name for name in body if name not in kept or [kept[name]] != [body[name]]]
 
 
@@ -119,14 +120,19 @@ def hide_secrets(body: Mapping[str, Any], found: list[str], scrub: Callable[[str
 
 def spellings_of(secrets: Iterable[str]) -> tuple[str, ...]:
     """Each secret as a server might echo it, longest first."""
-    spellings = {
-        spelling
-        for secret in secrets
-        if len(secret) >= SHORTEST_SECRET
-        for escaped in [json.dumps(secret)[1:-1]]
-        for spelling in (secret, escaped, escaped.replace("/", "\\/"), quote(secret, safe=""))
-    }
+    spellings: set[str] = set()
+    for secret in secrets:
+        if len(secret) >= SHORTEST_SECRET:
+            in_json = json.dumps(secret)[1:-1]
+            spellings |= {secret, in_json, in_json.replace("/", "\\/"), quote(secret, safe="")}
     return tuple(sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))
+
+
+def scrubbed(text: str, spellings: Iterable[str]) -> str:
+    """The text with each of these secrets hidden."""
+    for spelling in spellings:
+        text = text.replace(spelling, HIDDEN)
+    return text
 
 
 def without_echo(message: str, texts: Sequence[str]) -> str:

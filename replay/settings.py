@@ -18,7 +18,12 @@ from replay.secrets import looks_like_key
 from replay.wire import APIS
 from replay.wire.engines import ENGINES, engine_named
 
+# As in OpenAI's SDK: a queue may hold a request for minutes, but a dead server must not hold a run for ever.
 DEFAULT_TIMEOUT_S = 600.0
+# A steady start spreads the requests that are under way at their users' points over this share of the run, so that they
+# neither arrive as one burst nor leave a quick server idle. The steady window opens after it.
+STEADY_RAMP_SHARE = 0.05
+# These are far above real use. They refuse a slip of the finger before it fills the machine, or Python's stack.
 _MOST_WORKERS, _MOST_LOCAL_WORKERS = 4096, max(64, 2 * (os.cpu_count() or 1))
 _MOST_URLS = 1024
 _DEEPEST_BODY = 64
@@ -208,9 +213,9 @@ class Settings:
     def __post_init__(self) -> None:
         _check_values(self)
         _check_body(self.extra_body, self.stream)
-        if not isinstance(self.headers, Mapping) or not all(isinstance(x, str) for x in chain(*self.headers.items())):
+        if not _is_dict_of_strings(self.headers):
             raise InputError(f"{setting('headers')} must be a dict of strings, such as {{'X-Team': 'search'}}.")
-        if not isinstance(self.labels, Mapping) or not all(isinstance(x, str) for x in chain(*self.labels.items())):
+        if not _is_dict_of_strings(self.labels):
             raise InputError(f"{setting('labels')} must be a dict of strings, such as {{'gpu': 'H100'}}.")
         if not _is_json(dict(self.labels)) or any(map(looks_like_key, self.labels.values())):
             raise InputError(f"{setting('labels')} is stored and shown, so it must be UTF-8 and hold no key. Mend it.")
@@ -304,8 +309,9 @@ def _check_body(body: Mapping[str, Any], stream: bool) -> None:
             f"{name} cannot be sent as JSON. It may hold UTF-8 text, finite numbers of up to 64 bits, booleans and "
             f"null, in at most {_DEEPEST_BODY} levels of lists and objects."
         )
-    if prompt := next(filter(body.__contains__, PROMPT_FIELDS), None):
-        raise InputError(f"{name} cannot set `{prompt}`: the prompts come from the trace. Leave it out.")
+    for prompt in PROMPT_FIELDS:
+        if prompt in body:
+            raise InputError(f"{name} cannot set `{prompt}`: the prompts come from the trace. Leave it out.")
     if body.get("stream", stream) is not stream:
         raise InputError(
             f"{name} cannot set `stream`. Leave it out; {setting('stream', False)} asks for whole replies."
@@ -315,6 +321,10 @@ def _check_body(body: Mapping[str, Any], stream: bool) -> None:
             f"{name} cannot set `n` to anything but 1: the tokens of several replies would be timed as one reply's. "
             "Leave it out, and send more requests instead."
         )
+
+
+def _is_dict_of_strings(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(each, str) for each in chain(*value.items()))
 
 
 def _is_json(value: Any, levels: int = _DEEPEST_BODY) -> bool:
@@ -329,3 +339,14 @@ def _is_json(value: Any, levels: int = _DEEPEST_BODY) -> bool:
         return bool(json.dumps(value, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError):
         return False
+
+
+def for_each(name: str, values: Sequence[T], count: int, things: str) -> list[T]:
+    """A setting of a command that compares several things is given once for all of them, or once for each."""
+    if len(values) == count:
+        return list(values)
+    if len(values) == 1:
+        return list(values) * count
+    raise InputError(
+        f"{setting(name)} is given {len(values)} times for {count} {things}. Give it once, or once for each."
+    )

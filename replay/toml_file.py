@@ -7,7 +7,7 @@ from typing import Any
 
 from replay.errors import InputError
 
-_MOST_BYTES = 1 << 20
+_MOST_BYTES = 1 << 20  # nobody types more, so a larger file was named by mistake
 
 
 def read_toml(path: Path, *, if_unreadable: str, kind: str, if_malformed: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 import numpy as np
 
-from replay.analyze.metrics import Floats, known, total
+from replay.analyze.metrics import Floats, all_hold, known, total
 from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 from replay.analyze.steady import Window
@@ -17,7 +17,8 @@ from replay.trace.template import TEMPLATE_TOKENS
 
 _NOTABLE_SHARE = 0.02  # of our own tokens: the least change that repeats can give a verdict
 _STALE_MS = 3000  # a GPU always draws power, and DCGM's exporter reads it every 30 s by default
-_STRAY_OUTPUT, _STRAY_PROMPT = 8, 64  # tokens: a health check may be a real request
+# Tokens that are too few to be another's load: a health check may be a real request.
+_STRAY_OUTPUT, _STRAY_PROMPT = 8, 64
 
 
 class ServerAccount(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,8 +43,7 @@ class ServerAccount(msgspec.Struct, frozen=True, kw_only=True):
         peaks = [peak for run in runs if (peak := _peak_kv_cache(run)) is not None]
         energy_j, wasted = _sum(map(_energy_j, runs)), _sum(surplus_of(run).wasted for run in runs)
         afterwards = [run.metadata.afterwards for run in runs]
-        idles = [each.idle for each in afterwards]
-        idle = None if None in idles and False not in idles else all(idles)
+        idle = all_hold(each.idle for each in afterwards)
         return cls(
             preemptions=None if preemptions is None else round(preemptions),
             cache_hit_rate=_ratio(_sum(x.cache_hits for x in counted), _sum(x.cache_queries for x in counted)),
@@ -76,7 +76,7 @@ def surplus_of(run: Run) -> Surplus:
     if counted.output_tokens is not None:
         asked = np.fmax(sent.asked, sent.tokens_out)
         read = np.where(sent.ok & ~sent.counted, asked, np.fmin(_tokens_read(sent), asked))
-        ours = total(read) + len(sent) * has_several_pages
+        ours = total(read) + (len(sent) if has_several_pages else 0)
         beyond = max(round(counted.output_tokens) - ours, 0)
         unread = total(asked - read, ~sent.ok) + total(run.requests.asked * run.requests.dropped_attempts)
         wasted = min(beyond, unread)

@@ -22,10 +22,7 @@ from replay.trace.read import TraceFile
 Codes = dict[str, dict[str | None, int]]  # for each column of text, the number of each of its values; None is 0
 
 _MEASURED = (None, "measured")  # the values of `phase` in the rows that count
-_BATCH_BYTES, _BATCH_ROWS = (
-    4 << 20,
-    16_384,
-)  # enough to share each call's cost, and few for a CPU's cache
+_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 16_384  # enough to share each call's cost, and few enough for a CPU's cache
 
 
 def read_batches(file: TraceFile, columns: Sequence[str], codes: Codes | None = None) -> Iterator["Batch"]:
@@ -35,7 +32,8 @@ def read_batches(file: TraceFile, columns: Sequence[str], codes: Codes | None = 
     for stored in file.batches(wanted, _BATCH_BYTES, _BATCH_ROWS):
         start, end = end, end + len(stored)
         batch = Batch(stored, np.arange(start, end), codes)
-        if not (measured := batch.among("phase", *_MEASURED)).all():
+        measured = batch.among("phase", *_MEASURED)
+        if not measured.all():
             phase = stored["phase"].cast(pa.string())
             kept = stored.filter(pc.or_kleene(phase.is_null(), pc.match_like(phase, _MEASURED[1])))
             batch = Batch(kept, batch.positions[measured], codes)
@@ -93,7 +91,8 @@ class Batch:
 
     def codes(self, column: str) -> Integers:
         """A number for each row's text, the same in all batches of the file."""
-        numbers, (labels, indices) = self._codes.setdefault(column, {None: 0}), self.labels(column)
+        numbers = self._codes.setdefault(column, {None: 0})
+        labels, indices = self.labels(column)
         return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int32).take(indices)
 
     def among(self, column: str, *values: str | None) -> Mask:
@@ -123,7 +122,7 @@ class Batch:
         tokens = self.tokens
         return delivery_of(
             self.events,
-            shown=tokens.shown * (self.among("status", Status.OK) & ~tokens.held),
+            shown=np.where(self.among("status", Status.OK) & ~tokens.held, tokens.shown, 0),
             ttft=self.between("sent_ns", "first_token_ns"),
             span=self.between("first_token_ns", "last_token_ns"),
             pace=(tokens.last_ns - self["sent_ns"]) / MS / np.maximum(tokens.output, 1),

@@ -14,14 +14,17 @@ from replay.analyze.run import Run
 from replay.analyze.sessions import Activity, SessionTimes
 
 CHARTED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.ITL, Latency.E2E)
+# About as much as a chart has room to show. More would only make the page larger and slower.
 _MOST_POINTS = 2000
 _MOST_BARS = 100
 _MOST_BINS = 150
 _MOST_GAUGE_POINTS = 1000
+_REQUESTS_A_BIN, _FEWEST_BINS = 8, 20  # emptier bins make a jagged line, and fewer bins hide its shape
 _CHARTED_GAUGES = ("running", "waiting", "kv_cache", "preemptions", "acceptance_length", "power_w")
+# At which a distribution is drawn: finer in the tail.
 _SHARES = np.concatenate([np.linspace(0, 0.99, 199), np.linspace(0.991, 1, 10)])
 
-Line = tuple[Floats, Floats]
+Series = tuple[Floats, Floats]
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class RunCharts:
     """Of a folder, the distributions pool all runs, and the rest is of the first."""
 
     runs: int
-    distributions: dict[Latency, Line]  # latency in ms, and the share of values at or below it
-    over_time: dict[str, Line]  # seconds, and a value; only the series that the run has
+    distributions: dict[Latency, Series]  # latency in ms, and the share of values at or below it
+    over_time: dict[str, Series]  # seconds, and a value; only the series that the run has
     timeline: Sample
     points: Sample
     conversation: Waterfall | None
@@ -79,12 +82,12 @@ def run_charts(runs: Sequence[Run], calculators: Sequence[FigureCalculator]) -> 
 
 
 def some_of(eligible: Mask) -> Integers:
-    """At random, since even steps would lock on to a trace that repeats itself."""
+    """The rows to draw: chosen at random, since even steps would lock on to a trace that repeats itself."""
     rows = np.flatnonzero(eligible)
     return np.sort(np.random.default_rng(0).choice(rows, min(len(rows), _MOST_POINTS), replace=False))
 
 
-def _distribution(runs: Sequence[Run], latency: Latency) -> Line | None:
+def _distribution(runs: Sequence[Run], latency: Latency) -> Series | None:
     histogram = Histogram()
     for run in runs:
         if latency is Latency.ITL:
@@ -121,13 +124,15 @@ def _around_slowest(requests: Requests, eligible: Mask, by: Latency) -> Sample:
     return Sample(requests[rows[start : start + _MOST_BARS]], len(rows))
 
 
-def _over_time(run: Run, ended: Mask, latencies: list[Latency]) -> dict[str, Line]:
+def _over_time(run: Run, ended: Mask, latencies: list[Latency]) -> dict[str, Series]:
     requests = run.requests
     sent, end = requests.sent[ended], requests.end[ended]
-    edges = np.linspace(sent.min(), max(end.max(), sent.min() + 1), np.clip(len(sent) // 8, 20, _MOST_BINS) + 1)
+    bins = np.clip(len(sent) // _REQUESTS_A_BIN, _FEWEST_BINS, _MOST_BINS)
+    edges = np.linspace(sent.min(), max(end.max(), sent.min() + 1), bins + 1)
     width = edges[1] - edges[0]
-    series = {"in_flight": np.maximum(np.diff(time_since(sent, edges) - time_since(end, edges)), 0) / width}
-    if (tokens := output_between(run, edges)).any():
+    series = {"in_flight": in_flight_between(edges, sent, end) / width}
+    tokens = output_between(run, edges)
+    if tokens.any():
         series["output_throughput"] = tokens / width * 1e3
     else:
         ok = requests[requests.ok]
@@ -164,14 +169,20 @@ def sums_between(edges: Floats, times: Floats, weights: Floats) -> Floats:
     return np.bincount(bins, weights[inside], len(edges) - 1).astype(float)
 
 
-def time_since(events: Floats, times: Floats) -> Floats:
+def in_flight_between(edges: Floats, sent: Floats, end: Floats) -> Floats:
+    """The time that requests spent in flight between each two edges, added up."""
+    so_far = _time_since(sent, edges) - _time_since(end, edges)
+    return np.maximum(np.diff(so_far), 0)
+
+
+def _time_since(events: Floats, times: Floats) -> Floats:
     """At each time, the sum of the ages of the events before it."""
     events, since_start = np.sort(events) - times[0], times - times[0]
     before = np.searchsorted(events, since_start)
     return np.asarray(before * since_start - np.append(0, events.cumsum())[before])
 
 
-def _gauges(run: Run) -> dict[str, Line]:
+def _gauges(run: Run) -> dict[str, Series]:
     gauges = run.metadata.gauges
     step = len(gauges.time_ns) // _MOST_GAUGE_POINTS + 1
     times_s = np.array(gauges.time_ns[::step], float) / 1e9

@@ -1,8 +1,22 @@
 """The one judgement of the client: was it late enough to move the figures, and did the server get the load asked for?
 
-The second looks at the outcome, so it catches a shortfall whatever its cause. Three things are weighed: the time that
-slots were in use against the time that work wanted them, each send against when it could have left, and the run's
-length against its duration.
+**Was it late?** A request's lateness is the larger of how late it was sent and how late its reply may have been read.
+Every machine is late now and then, so the later the client was, the fewer requests it takes to give `client_lag`:
+
+    a stall    100 ms or more                                   one request
+    a hiccup   over 20 ms, and over 5% of its TTFT or a TPOT    1% of the requests
+    a habit    over 4 ms, and over 5% of its TTFT               90% of the requests
+    merging    several events came in one late read             a fifth of all gaps
+
+Of 1,000 requests with a TTFT of 100 ms, nine that leave 30 ms late give no warning, and ten do.
+
+**Was the load held?** This looks at the outcome, so it catches a shortfall whatever its cause. `load_not_held` comes of
+three comparisons: each send of an open loop with when it could have left, the run's length with its duration, and the
+time for which slots were *held* with the time for which work *wanted* them.
+
+For example, one user sends ten requests of 100 ms, and each but the first leaves 50 ms after the last has ended. Work
+wanted the slot for 1,450 ms and held it for 1,000, so it was idle for 31% of the time. The idle time is then shared out
+among the causes that the rows show (late sends, slow connections, an outage, a full replica), and the largest is named.
 """
 
 import math
@@ -23,16 +37,18 @@ from replay.trace.metadata import ClientInfo, RunMetadata
 # How late the client may be, and for what share of the requests, before it moves their latencies.
 HICCUP_MS = 20  # any busy machine is late by less than this now and then
 _HICCUP_SHARE = 0.01  # as many as decide a p99
-_CALM_SHARE = 0.9  # for lateness just over `CALM_MS`
+_CALM_SHARE = 0.9  # lateness just over `CALM_MS` moves only a figure that nearly all requests share
 _SHARE_OF_TTFT = 0.05  # less than this moves no verdict
-_MERGED_SHARE = 0.2  # of all gaps
+_MERGED_SHARE = 0.2  # of all gaps: where fewer are left out, the rest still stand for the run
 
 # How much of the load may be missing.
-_TOLERANCE = 0.1  # of the slots' time, and of the duration
+_TOLERANCE = 0.1  # of the slots' time, and of the duration: the edges of a short run alone may lose some percent
 _HANDOVER_MS = 1  # what a client with time to spare may take to refill a slot
 _LONGEST_REST_MS = 1000  # of a loop's user, after a request to a server that is down
-_SATURATED = 0.9  # of a core
-LATE_MS, _LATE_SHARE = 50, 0.02  # of the sends of an open loop
+_SATURATED = 0.9  # of a core: such a client has no time to spare, so none is excused
+# An open loop is off its schedule once this share of its sends is later than this. It is well over `HICCUP_MS`, and
+# more requests than decide a p99, so that one hiccup is not also told as a lost load.
+LATE_MS, _LATE_SHARE = 50, 0.02
 
 
 class ClientLag(Finding, frozen=True):
@@ -115,7 +131,8 @@ def judge_client(
     lag, loose_stamps = _lag(requests, metadata.client)
     shortfalls: list[Shortfall] = []
     if not np.isnan(requests.sent).all():
-        shortfalls += [] if metadata.settings.load.concurrency else _late_sends(requests)
+        if not metadata.settings.load.concurrency:
+            shortfalls += _late_sends(requests)
         absent = [*_short_run(requests, metadata), *_unused_slots(requests, conversations, metadata, stop)]
         if absent and not was_edited():  # rows that someone has filtered out look like load that was never sent
             shortfalls += absent
@@ -123,35 +140,51 @@ def judge_client(
 
 
 def _lag(requests: Requests, client: ClientInfo) -> tuple[ClientLag | None, Mask]:
-    stamp_error, loose = requests.stamp_error, np.zeros(len(requests), bool)
-    lateness = np.fmax(requests.lag, stamp_error)
-    begun, gaps = total(~np.isnan(requests.sent)), total(np.maximum(requests.events - 1, 0), requests.ok)
-    late = requests[lateness > CALM_MS]
-    late_ms, felt_ms = lateness[lateness > CALM_MS], np.nan_to_num(np.fmin(late.ttft, late.e2el)) * _SHARE_OF_TTFT
-
-    stalled = total(late_ms >= STALL_MS)
-    hiccups = total((late_ms > HICCUP_MS) & ((late_ms > felt_ms) | (late.stamp_error > late.tpot_at_most)))
-    steadily = total(late_ms > felt_ms)
-    doubted = total(requests.gaps_doubted)
-    many_merged = total(requests.gaps_together, requests.merged) >= _MERGED_SHARE * gaps or 2 * doubted >= gaps
-    # One hiccup touches every open stream, so a habit shows only in several whole sets of them.
-    is_habit = steadily >= _CALM_SHARE * begun and steadily >= FEWEST_TO_TELL * _mean_in_flight(requests)
-    touched = max(
-        stalled,
-        hiccups if hiccups >= _HICCUP_SHARE * begun else 0,
-        steadily if is_habit else 0,
-        total(requests.merged) if many_merged else 0,
-    )
+    """The finding, and the replies of which no gap can be trusted."""
+    begun = total(~np.isnan(requests.sent))
+    gaps = total(np.maximum(requests.events - 1, 0), requests.ok)
+    loose = np.zeros(len(requests), bool)
+    touched = _touched_by_lateness(requests, begun, gaps)
     if not touched:
         return None, loose
-
+    doubted = total(requests.gaps_doubted)
     # The kernel's stamps are true but for those that share a read. Any other stamp may be as late as its bound.
     if client.transport != "kernel" or (client.unstamped_reads or 0) > _HICCUP_SHARE * begun:
         mean_gap = (requests.last - requests.first) / np.maximum(requests.events - 1, 1)
-        loose = requests.ok & (stamp_error > np.maximum(mean_gap / 4, CALM_MS))
+        loose = requests.ok & (requests.stamp_error > np.maximum(mean_gap / 4, CALM_MS))
         doubted += total(requests.events - 1 - requests.gaps_doubted, loose)
-    worst = (float(np.fmax.reduce(values, initial=0)) for values in (requests.lag, stamp_error))
-    return ClientLag(touched, max(begun, touched), next(worst), next(worst), doubted / max(gaps, 1), client), loose
+    lag = ClientLag(
+        touched=touched,
+        requests=max(begun, touched),
+        worst_send_ms=float(np.fmax.reduce(requests.lag, initial=0)),
+        worst_read_ms=float(np.fmax.reduce(requests.stamp_error, initial=0)),
+        doubted_gaps=doubted / max(gaps, 1),
+        client=client,
+    )
+    return lag, loose
+
+
+def _touched_by_lateness(requests: Requests, begun: int, gaps: int) -> int:
+    """How many requests the worst kind of lateness touched, or 0 if no kind touched enough to matter."""
+    lateness = np.fmax(requests.lag, requests.stamp_error)
+    late, late_ms = requests[lateness > CALM_MS], lateness[lateness > CALM_MS]
+    moves_ttft = late_ms > _SHARE_OF_TTFT * np.nan_to_num(np.fmin(late.ttft, late.e2el))
+    moves_tpot = late.stamp_error > late.tpot_at_most
+    touched = total(late_ms >= STALL_MS)
+
+    hiccups = total((late_ms > HICCUP_MS) & (moves_ttft | moves_tpot))
+    if hiccups >= _HICCUP_SHARE * begun:
+        touched = max(touched, hiccups)
+
+    # One hiccup touches every open stream, so a habit shows only in several whole sets of them.
+    habitual = total(moves_ttft)
+    if habitual >= _CALM_SHARE * begun and habitual >= FEWEST_TO_TELL * _mean_in_flight(requests):
+        touched = max(touched, habitual)
+
+    many_merged = total(requests.gaps_together, requests.merged) >= _MERGED_SHARE * gaps
+    if many_merged or total(requests.gaps_doubted) >= gaps / 2:
+        touched = max(touched, total(requests.merged))
+    return touched
 
 
 def _mean_in_flight(requests: Requests) -> float:
@@ -178,23 +211,27 @@ def _unused_slots(
     requests: Requests, conversations: Conversations, metadata: RunMetadata, stop: float
 ) -> Iterator[Shortfall]:
     load = metadata.settings.load
-    if not (slots := load.slots):
+    slots = load.slots
+    if not slots:
         return
     begun = ~np.isnan(requests.sent)
     end = np.where(begun & np.isnan(requests.end), np.nanmax(requests.sent), requests.end)  # if the client died
     if load.concurrency:
         wanted, held = _users_time(requests, end, conversations, slots, stop)
     else:
-        wanted, held = _time_in_slots(requests.due[begun], end[begun], slots), float(np.nansum(end - requests.began))
+        wanted = _time_in_slots(requests.due[begun], end[begun], slots)
+        held = float(np.nansum(end - requests.began))
 
     idle = wanted - held
     excused = 0 if (metadata.client.busy or 0) >= _SATURATED else _HANDOVER_MS * total(begun)
     if idle > max(_TOLERANCE * wanted, excused, HICCUP_MS * slots):
         spent = _delays(requests)
         left = max(idle - sum(spent.values()), 0)
+        replicas = len(metadata.settings.urls)
         if load.concurrency:
-            spent[Bottleneck.OUTAGE] = min(left, _LONGEST_REST_MS * total(requests.failed) * load.loop)
-        elif (replicas := len(metadata.settings.urls)) > 1:
+            rests = total(requests.failed) if load.loop else 0
+            spent[Bottleneck.OUTAGE] = min(left, _LONGEST_REST_MS * rests)
+        elif replicas > 1:
             beyond_shares = max(wanted - _time_in_shares(requests, end, slots, replicas), 0)
             spent[Bottleneck.FULL_REPLICA] = min(left, beyond_shares)
         spent[Bottleneck.IDLE_CLIENT] = idle - sum(spent.values())
@@ -219,7 +256,8 @@ def _users_time(
     wanted_from = np.full(conversations.count, handed_over.max(initial=0))
     wanted_from[: len(handed_over)] = handed_over
     last_end = conversations.latest(end)
-    wanted_until = np.fmax(last_end, conversations.any(requests.unsent & ~requests.lost) * stop)
+    had_more = conversations.any(requests.unsent & ~requests.lost)
+    wanted_until = np.fmax(last_end, np.where(had_more, stop, 0))
     held += float(np.nansum(wanted_until - last_end))  # one that began and was cut was thinking until the stop
     return _time_in_slots(wanted_from, wanted_until, users), held
 
@@ -228,7 +266,7 @@ def _time_in_slots(starts: Floats, ends: Floats, slots: int) -> float:
     """The sum over time of the spans that are open, counting no more than `slots` at once. It reuses the arrays."""
     starts.sort()
     ends.sort()
-    np.maximum(starts[slots:], ends[:-slots], out=starts[slots:])
+    np.maximum(starts[slots:], ends[:-slots], out=starts[slots:])  # a span counts from when a slot is free for it
     return float(np.sum(ends - starts, where=ends > starts))
 
 

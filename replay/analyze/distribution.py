@@ -12,9 +12,9 @@ from replay.errors import InputError, setting
 Quantiles = Mapping[str, float]
 
 QUANTILES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
-_MOST_PERCENTILES = 100
-_MOST_DISTINCT = 1 << 14
-_FEWEST_BEYOND = 5
+_MOST_PERCENTILES = 100  # far above real use
+_MOST_DISTINCT = 1 << 14  # values in a histogram: more take memory, and fewer take more readings to be exact
+_FEWEST_BEYOND = 5  # values beyond a percentile, so that it is not the luck of one or two: a p99 takes 500
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,12 @@ def statistics_by_rereading(read: Callable[[], Iterable[Floats]], quantiles: Qua
     while True:
         values, counts = histogram.table()
         places = np.searchsorted(np.cumsum(counts), ranks, "right")
-        if not (bits := histogram.lost_bits):
+        bits = histogram.lost_bits
+        if not bits:
             break
-        counts[places] = 0
-        ranks, histogram = ranks - np.cumsum(counts)[places], Histogram()
+        counts[places] = 0  # what is left are the values that the next reading passes over
+        ranks = ranks - np.cumsum(counts)[places]
+        histogram = Histogram()
         for part in read():
             histogram.add(part[np.isin(_rounded(part, bits), np.unique(values[places]))])
     below, above = np.split(values[places], 2)

@@ -13,11 +13,11 @@ from replay.analyze.findings import Finding
 from replay.analyze.metrics import Floats, Latency, known, total
 from replay.analyze.requests import Requests
 
-_GROUPS, _FEWEST_A_GROUP = 12, 5
+_GROUPS, _FEWEST_A_GROUP = 12, 5  # fewer groups show no slope, and a smaller one has no steady median
 _LEAST_T = 3.5  # Student's t of the slope: a figure that stands still passes it in 6 runs of 1,000
 _LEAST_CHANGE = 0.1  # what a short run is promised to be within
 _LEAST_MS = {Latency.TTFT: 10, Latency.TPOT: 1, Latency.E2E: 10}  # a busy machine moves them by less
-_LEAST_HIT_RATE = 0.05
+_LEAST_HIT_RATE = 0.05  # a hit rate moves by less with the mix of prompts alone
 
 
 class Drift(Finding, frozen=True):
@@ -52,10 +52,11 @@ def _hit_rates(requests: Requests) -> tuple[float, float] | None:
 
 
 def _ends(values: Floats) -> tuple[float, float] | None:
-    """None unless the groups' values have a trend."""
+    """The means of the first and of the last third of the groups' values, or None if they have no trend."""
     if not np.ptp(values):
         return None
     correlation = np.corrcoef(np.arange(_GROUPS), values)[0, 1]
-    if abs(correlation) < _LEAST_T / math.sqrt(_LEAST_T**2 + _GROUPS - 2):
+    least_correlation = _LEAST_T / math.sqrt(_LEAST_T**2 + _GROUPS - 2)  # the one whose slope has that t
+    if abs(correlation) < least_correlation:
         return None
     return float(values[: _GROUPS // 3].mean()), float(values[-_GROUPS // 3 :].mean())

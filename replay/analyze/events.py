@@ -18,10 +18,10 @@ from replay.analyze.metrics import MS, Floats, Integers, Mask
 
 STALL_MS = 100  # no calm client is ever this late
 CALM_MS = 4  # `stamp_error_ns` is a bound, and comes near this in a perfect run
-FEWEST_TO_TELL = 4  # tokens, events or episodes
+FEWEST_TO_TELL = 4  # tokens, events or episodes: fewer show no pattern
 _TOKENS_AT_ONCE = 16  # more than speculative decoding or a usual stream interval puts in one event
 _NEAR_ZERO_MS = 0.05, 0.8  # a tenth of a reply's pace, within these: a fast server's steady stream has no such gap
-_DOUBT = 0.05  # the most that the client's lateness may move a value that is kept
+_DOUBT = 0.05  # the most that the client's lateness may move a value that is kept: it then moves no verdict
 
 
 @dataclass(frozen=True)
@@ -95,13 +95,14 @@ def delivery_of(events: EventBatch, shown: Floats, ttft: Floats, span: Floats, p
     its stamps may be. A reply that failed is given no tokens."""
     gaps, gap_counts = events.gaps(), events.gap_counts
     together = _count_by_request(_near_zero(gaps, gap_counts, pace), gap_counts)
-    instants = events.counts - together
+    instants = events.counts - together  # at which anything of the reply arrived
 
     mostly_together = (together > gap_counts / 2) & (events.counts >= FEWEST_TO_TELL)
     all_at_once = (shown > _TOKENS_AT_ONCE / 2) & (instants == 1)
     many_at_once = shown >= _TOKENS_AT_ONCE * instants
     in_bursts = (shown >= FEWEST_TO_TELL) & (events.counts > 0) & (mostly_together | all_at_once | many_at_once)
 
+    # The usual time before a burst. If the client may have been away for half of it, the burst is its own doing.
     silence = np.where(instants > 1, span / np.maximum(instants - 1, 1), np.minimum(ttft, 2 * STALL_MS))
     client_was_away = late >= silence / 2
     held_back = in_bursts & ~client_was_away

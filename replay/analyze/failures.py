@@ -9,8 +9,8 @@ import msgspec
 from replay.analyze.batch import Batch
 from replay.analyze.requests import NOT_FAILURES
 
-_MOST_CAUSES = 100
-_MESSAGE_CHARACTERS = 300
+_MOST_CAUSES = 100  # bounds the memory where every message is different
+_MESSAGE_CHARACTERS = 300  # enough for the cause; the result has the whole message
 _VARYING = re.compile(r"[0-9a-f-]*\d[0-9a-f.-]*")  # the counts, ports and ids that differ between errors of one cause
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
-from replay.analyze.distribution import QUANTILES, Quantiles, Statistics, statistics_by_rereading, statistics_of
+from replay.analyze.distribution import QUANTILES, Quantiles, Statistics, statistics_of
 from replay.analyze.document import Inline
 from replay.analyze.metrics import Floats, Latency, LatencyMetric, Mask, Metric, Quantity, Rate, known, total
 from replay.analyze.requests import Requests
-from replay.analyze.run import Run
+from replay.analyze.run import Run, gap_statistics
 from replay.analyze.slo import Slo
 from replay.analyze.standing import can_judge
 from replay.analyze.steady import Window, shares_within
@@ -113,10 +113,7 @@ class FigureCalculator:
         """ITL, over the chosen requests of each run."""
         if Latency.ITL in self.untrue:
             return statistics_of(np.empty(0), self.quantiles)
-        labels = [(run, chosen.astype(np.int8) - 1) for run, chosen in parts]
-        return statistics_by_rereading(
-            lambda: (gaps for run, own in labels for gaps, _ in run.gaps(own)), self.quantiles
-        )
+        return gap_statistics(parts, self.quantiles)
 
     def within(self, parts: Sequence[tuple[Run, Window]]) -> Figures:
         """Counts and latencies are of the requests that began in the windows, and rates of what was made in them."""
@@ -127,7 +124,8 @@ class FigureCalculator:
 
     def with_made(self, figures: Figures, made: Sequence[float]) -> Figures:
         """With the rates of what was made in their time, whichever requests that was for."""
-        (requests, good, tokens_in, tokens_out, in_flight_ms), duration_s = made, figures.duration
+        requests, good, tokens_in, tokens_out, in_flight_ms = made
+        duration_s = figures.duration
         values = figures.values | self._rates(requests, good, tokens_in, tokens_out, duration_s)
         return msgspec.structs.replace(figures, values=values, mean_in_flight=in_flight_ms / 1e3 / duration_s)
 

@@ -101,6 +101,9 @@ def pooled_findings(by_run: Mapping[str, Sequence[Finding]]) -> list[Finding]:
     for of_kind in cases.values():
         names = sorted(of_kind, key=lambda name: -of_kind[name].share)
         worst = of_kind[names[0]]
-        says_all = not worst.is_warning and [*of_kind.values()] == [worst] * len(by_run)
-        pooled.append(worst if says_all else msgspec.structs.replace(worst, runs=tuple(names)))
+        same_in_all = len(of_kind) == len(by_run) and all(each == worst for each in of_kind.values())
+        if same_in_all and not worst.is_warning:  # such a note needs no names
+            pooled.append(worst)
+        else:
+            pooled.append(msgspec.structs.replace(worst, runs=tuple(names)))
     return pooled

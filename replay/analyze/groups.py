@@ -10,7 +10,7 @@ from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 
 NO_TAG, MAIN_AGENT = "(no tag)", "(main)"
-_MOST_TURNS = 20
+_MOST_TURNS = 20  # later ones are pooled: few conversations reach each, and an agent's may have hundreds
 
 
 class Grouping(StrEnum):
@@ -34,7 +34,7 @@ _LABELS = {
 
 
 def groups_of(run: Run, grouping: Grouping) -> Iterator[tuple[str, Requests]]:
-    """In order of name. There are none if no request has that column."""
+    """Each group's name and requests, in order of name. There are none if no request has that column."""
     values: Integers = getattr(run.requests, grouping)
     if not values.any():
         return

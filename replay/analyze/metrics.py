@@ -1,5 +1,6 @@
 """The metrics' names, and the kinds of array that hold them. `requests` defines them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -80,12 +81,23 @@ def total(counts: Floats | Integers | Mask, where: Mask | bool = True) -> int:
     """The exact sum of counts, of which an unknown one adds nothing."""
     if counts.dtype == bool:
         return int(np.count_nonzero(counts if where is True else np.logical_and(counts, where)))
-    if where is True and not np.isnan(everything := counts.sum(dtype=np.float64)):
-        return round(float(everything))
+    if where is True:
+        everything = counts.sum(dtype=np.float64)  # which is quicker, where none is unknown
+        if not np.isnan(everything):
+            return round(float(everything))
     return round(float(counts.sum(dtype=np.float64, where=~np.isnan(counts) & where)))
 
 
+def all_hold(verdicts: Iterable[bool | None]) -> bool | None:
+    """As `all`, where None is unknown: one that is False decides, and otherwise one that is unknown does."""
+    seen = set(verdicts)
+    if False in seen:
+        return False
+    return None if None in seen else True
+
+
 def known(values: Floats) -> Floats:
+    """Without the NaNs."""
     missing = np.isnan(values)
     return values[~missing] if missing.any() else values
 

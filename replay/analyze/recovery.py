@@ -55,13 +55,14 @@ def worst_lapse(requests: Requests, calculator: FigureCalculator, stages: Sequen
     due, missed = judged.due[order], ~calculator.good(judged)[order]
 
     sums = np.append(0, np.where(missed, _score_of_a_miss(calculator.slo), -1).cumsum())
-    end = int((sums - np.minimum.accumulate(sums)).argmax())
-    start = end - int(sums[: end + 1][::-1].argmin())
-    if (misses := int(missed[start:end].sum())) < _FEWEST_MISSES:
+    end = int((sums - np.minimum.accumulate(sums)).argmax())  # where the sum is furthest above an earlier low
+    start = end - int(sums[: end + 1][::-1].argmin())  # the last time that it was at that low
+    misses = int(missed[start:end].sum())
+    if misses < _FEWEST_MISSES:
         return None
-
+    recovered = len(due) - end >= _FEWEST_AFTER
     # A server that sheds load has its last miss just before the spike ends.
-    shown_by = due[end + _FEWEST_AFTER - 1] if (recovered := len(due) - end >= _FEWEST_AFTER) else due[-1]
+    shown_by = due[end + _FEWEST_AFTER - 1] if recovered else due[-1]
     spike_end = _spike_end(stages, float(due[start]), float(shown_by))
     return Lapse(
         first_missed_s=float(due[start]) / 1e3,

@@ -116,9 +116,11 @@ def report_of(
     if slo:
         if not set(slo.tags) <= set(run.names.get("tag", ())):
             require_tags(slo, run.path)
-        notes = [*_slo_notes(run.requests, slo)]
-        audit = audit.adding(notes if Latency.TPOT not in withheld else [])
-        withheld.update([Latency.TPOT, Latency.ITL] if NoTpot() in notes else [])
+        notes = list(_slo_notes(run.requests, slo))
+        if Latency.TPOT not in withheld:
+            audit = audit.adding(notes)
+        if NoTpot() in notes:
+            withheld.update([Latency.TPOT, Latency.ITL])
     audit = audit.adding(_drift(run, window_s, withheld))
     return _report(str(run.path), [run], audit, FigureCalculator(slo, quantiles, withheld), window_s)
 
@@ -137,11 +139,9 @@ def report_on(
         report = report_of(runs[0], slo, window_s, quantiles)
     else:
         report = _report_on_repeats(path, runs, slo, window_s, quantiles)
-    return (
-        report
-        if slice_s is None
-        else msgspec.structs.replace(report, slices=slices_of(runs, report.calculator, slice_s))
-    )
+    if slice_s is None:
+        return report
+    return msgspec.structs.replace(report, slices=slices_of(runs, report.calculator, slice_s))
 
 
 def _report_on_repeats(
@@ -222,7 +222,8 @@ def _slo_limits(runs: Sequence[Run], calculator: FigureCalculator) -> list[Stand
 
 def _drift(run: Run, window_s: tuple[float, float] | None, withheld: set[Quantity]) -> Iterator[Finding]:
     """E2E is the sum of the other two, so it stands in only where replies are not streamed."""
-    if isinstance(window := _chosen_window(run, window_s) if window_s else run.steady, Window):
+    window = _window_of(run, window_s)
+    if isinstance(window, Window):
         requests = run.requests[window.holds(run.requests) & run.requests.ok]
         latencies = [Latency.E2E] if requests.unstreamed.all() else [Latency.TTFT, Latency.TPOT]
         yield from drift_in(requests, [latency for latency in latencies if latency not in withheld])
@@ -239,13 +240,14 @@ def _by_group(
 
 
 def _session_split(sessions: list[SessionTimes]) -> dict[Activity, float] | None:
-    if not (count := sum(len(each.total) for each in sessions)):
+    count = sum(len(each.total) for each in sessions)
+    if not count:
         return None
     return {name: round(sum(float(each.activities[name].sum()) for each in sessions) / count, 9) for name in Activity}
 
 
 def _steady(runs: Sequence[Run], calculator: FigureCalculator, window_s: tuple[float, float] | None) -> Steady | None:
-    found = [(run, _chosen_window(run, window_s) if window_s else run.steady) for run in runs]
+    found = [(run, _window_of(run, window_s)) for run in runs]
     windows = [(run, window) for run, window in found if isinstance(window, Window)]
     if not windows:
         return None
@@ -255,9 +257,10 @@ def _steady(runs: Sequence[Run], calculator: FigureCalculator, window_s: tuple[f
     return Steady(start / 1e3, end / 1e3, calculator.within(windows), power_w)
 
 
-def _chosen_window(run: Run, window_s: tuple[float, float]) -> Window | None:
-    if run.steady is None:
-        return None
+def _window_of(run: Run, window_s: tuple[float, float] | None) -> Window | ThinWindow | None:
+    """The one that the user chose, or else the run's steady window."""
+    if run.steady is None or not window_s:
+        return run.steady
     first, last = float(np.nanmin(run.requests.when)), run.span[1]
     start, end = max(window_s[0] * 1e3, first), min(window_s[1] * 1e3, last)
     if start >= end:

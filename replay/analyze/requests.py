@@ -14,6 +14,7 @@ from replay.analyze.batch import Batch, JournalBatch
 from replay.analyze.metrics import MS, Floats, Integers, Latency, Mask, elapsed
 from replay.analyze.slo import Limit, Slo
 from replay.trace.outcome import CancelReason, Record, Status
+from replay.trace.template import TOOLS_GROWTH, TOOLS_PREAMBLE_TOKENS, most_tokens_of
 
 STORED = (
     *("request_id", "session_id", "turn", "pass", "arrival_ns", "think_ns", "tag", "agent", "url", "model"),
@@ -26,8 +27,7 @@ STORED = (
     *("attempts", "first_sent_ns", "retry_causes", "cancel_reason"),
 )
 NOT_FAILURES = (Status.OK, Status.INTERRUPTED, Status.UNSENT, Status.CANCELLED)
-_TOOLS_PREAMBLE_TOKENS = 400  # what a chat template may say about how to call tools
-_TOOLS_GROWTH = 3  # a template may indent their JSON
+
 _FEWEST_EVENTS = 0.95  # for each token asked: with fewer, the events of an uncounted reply are not its tokens
 
 Array = npt.NDArray[Any]
@@ -142,14 +142,8 @@ def _field_tokens(rows: Batch) -> Floats:
     extras, indices = rows.labels("extra")
     of_fields = np.array([most_tokens_of(text) for text in extras]).take(indices)
     tools = np.fmax(rows["tool_tokens"], 0)
-    return _small(np.maximum(of_fields, _TOOLS_PREAMBLE_TOKENS * (tools > 0) + _TOOLS_GROWTH * tools))
-
-
-def most_tokens_of(body_fields: str | None) -> int:
-    """The most that further body fields, as JSON, can add to a prompt."""
-    if body_fields and any(f'"{name}"' in body_fields for name in ("tools", "functions", "documents", "json_schema")):
-        return _TOOLS_PREAMBLE_TOKENS + len(body_fields.encode())
-    return 0
+    of_tools = np.where(tools > 0, TOOLS_PREAMBLE_TOKENS + TOOLS_GROWTH * tools, 0)
+    return _small(np.maximum(of_fields, of_tools))
 
 
 class Requests:
@@ -289,7 +283,8 @@ class Requests:
         """A number for each replica of each URL."""
         if not self.replica.any():
             return self.url
-        return np.unique(self.url.astype(np.int64) << 32 | self.replica, return_inverse=True)[1]
+        pairs = self.url.astype(np.int64) << 32 | self.replica
+        return np.unique(pairs, return_inverse=True)[1]
 
     @property
     def began(self) -> Floats:
@@ -318,14 +313,14 @@ class Requests:
         Tool definitions come before any prefix. They count as far as the server counted them.
         """
         tools = np.clip(self.tokens_in - self.input_tokens, 0, self.tool_tokens)
-        repeated = self.prefix_tokens + tools * (self.prefix_tokens > 0) + self.image_reuse
+        repeated = self.prefix_tokens + np.where(self.prefix_tokens > 0, tools, 0) + self.image_reuse
         return repeated, self.input_tokens + tools + self.image_tokens
 
     def tagged(self, tag: str) -> Mask:
         return np.asarray(self.tag_hash == hash(tag))
 
     def under(self, limit: Limit) -> Mask:
-        """Those that it applies to."""
+        """The requests that the limit applies to."""
         chosen = self.tagged(limit.tag) if limit.tag else np.ones(len(self), bool)
         for tag in limit.exempt:
             chosen &= ~self.tagged(tag)
@@ -341,7 +336,8 @@ class Requests:
         if latency is Latency.ITL:
             return self.longest_gap.astype(float).round(3)
         stamps = self.first - np.nan_to_num(self.held_first) if latency is Latency.TTFT else self.last
-        return elapsed(np.where(np.isnan(self.due), self.sent, self.due), np.where(np.isnan(stamps), self.end, stamps))
+        since = np.where(np.isnan(self.due), self.sent, self.due)
+        return elapsed(since, np.where(np.isnan(stamps), self.end, stamps))
 
     def strain(self, slo: Slo) -> Floats:
         """The highest of its latencies as a multiple of their limits: infinite without a reply, NaN if none applies."""
@@ -360,6 +356,6 @@ COLUMNS: list[Column[Any]] = [each for each in vars(Requests).values() if isinst
 
 
 def measure_records(records: Sequence[Record], tags: Sequence[str | None] = ()) -> Requests:
-    """A running journal's. Much of the cost is the call's, not a record's, so give it many at a time."""
+    """The requests of a running journal. Most of the cost is the call's, so give it many records at a time."""
     batch = JournalBatch(records)
     return Requests(len(batch), lambda column: _hashes(tags) if column.name == "tag_hash" else column.define(batch))

@@ -7,7 +7,7 @@ events of a large run, and the prompts, which images and the model of a cache ne
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from replay.analyze.batch import Batch, Codes, read_batches
 from replay.analyze.cache import image_reuse
 from replay.analyze.client import Client, judge_client
 from replay.analyze.counts import CachedMiscounted, mend_cached
+from replay.analyze.distribution import Quantiles, Statistics, statistics_by_rereading
 from replay.analyze.events import EventBatch, Events, doubted_gaps
 from replay.analyze.failures import Failure, Failures
 from replay.analyze.hidden import mark_hidden_tokens
@@ -33,7 +34,7 @@ from replay.trace.outcome import StopReason
 from replay.trace.read import TraceFile
 from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
 
-_MOST_KEPT_EVENTS = 2_000_000  # 16 MB
+_MOST_KEPT_EVENTS = 2_000_000  # 16 MB. A run with more reads them again whenever they are needed
 
 
 @dataclass(frozen=True)
@@ -137,15 +138,25 @@ class Run:
     def _stop(self) -> float:
         """When it stopped sending."""
         duration_s = self.metadata.settings.load.duration_s
-        return (
-            duration_s * 1e3
-            if self.ran_its_duration and duration_s
-            else float(np.fmax.reduce(self.requests.began, initial=0))
-        )
+        if self.ran_its_duration and duration_s:
+            return duration_s * 1e3
+        return float(np.fmax.reduce(self.requests.began, initial=0))
 
     def _was_edited(self) -> bool:
         stored = self.metadata.stored.get("requests_hash")
         return stored is not None and stored != self.hashes["requests_hash"]
+
+
+def gap_statistics(parts: Sequence[tuple[Run, Mask]], quantiles: Quantiles) -> Statistics:
+    """Of all the gaps between tokens in the chosen requests of each run."""
+
+    def read() -> Iterator[Floats]:
+        for run, chosen in parts:
+            labels = np.where(chosen, 0, -1)
+            for gaps, _ in run.gaps(labels):
+                yield gaps
+
+    return statistics_by_rereading(read, quantiles)
 
 
 class _Reading:
@@ -184,7 +195,8 @@ class _Reading:
         self.failures.add(batch)
         if (batch["attempts"] > 1).any():
             self.retry_causes.update(cause for each in batch.values("retry_causes") for cause in each or ())
-        if len(arrivals := batch["arrival_ns"][batch.integers("pass") == 0]):
+        arrivals = batch["arrival_ns"][batch.integers("pass") == 0]
+        if len(arrivals):
             self._arrivals.append((len(arrivals), arrivals.min(), arrivals.max()))
         self._event_count += len(batch.events.times_ns)
         self._kept.append(batch.events)
@@ -207,7 +219,8 @@ class _Reading:
 
 def _mark_lost_turns(requests: Requests, conversations: Conversations) -> None:
     """The later turns of a conversation that failed, or whose user gave up. They count as due when it did."""
-    if conversations.have_turns and (broke_off := requests.failed | requests.gave_up).any():
+    broke_off = requests.failed | requests.gave_up
+    if conversations.have_turns and broke_off.any():
         failed_at = conversations.spread(conversations.earliest(np.where(broke_off, requests.when, np.nan)))
         lost = requests.unsent & (requests.turn > 0) & ~np.isnan(failed_at)
         requests.lost[lost], requests.due[lost] = True, failed_at[lost]
@@ -215,7 +228,8 @@ def _mark_lost_turns(requests: Requests, conversations: Conversations) -> None:
 
 def _fill_in_cache_misses(requests: Requests) -> None:
     """Some servers leave out a count of none. So if a replica ever gives one, its silence is a miss."""
-    if (silent := np.isnan(requests.cached)).any():
+    silent = np.isnan(requests.cached)
+    if silent.any():
         reports = np.bincount(requests.url, ~silent) > 0
         requests.cached[silent & requests.ok & reports[requests.url]] = 0
 
@@ -256,6 +270,7 @@ def _sessions(file: TraceFile, reading: _Reading, conversations: Conversations) 
         return error.with_traceback(None)
     if measured.all():
         return session_times(requests, conversations, graph, np.zeros(len(requests), bool))
+    # A steady start leaves rows unmeasured. The graph is cut down to the others, under their new positions.
     passes = file.integers("pass") if file.is_looped else np.zeros(file.num_rows, np.int64)
     keys = conversation_keys(file.integers("session_id"), passes)
     waiting = np.repeat(np.arange(file.num_rows), np.diff(graph.starts))

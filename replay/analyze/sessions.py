@@ -99,7 +99,7 @@ def session_times(requests: Requests, conversations: Conversations, waits: Waits
 
     final = _latest(own, last, np.arange(len(own)), conversations.count)[whole]
     waiting = np.repeat(np.arange(len(own)), np.diff(waits.starts))
-    before = _latest(waiting, requests.end[waits.rows], waits.rows, len(own))
+    before = _latest(waiting, requests.end[waits.rows], waits.rows, len(own))  # what each waited for longest
     critical, rows = np.zeros(len(own), bool), final
     while len(rows):
         critical[rows] = True

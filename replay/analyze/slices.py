@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from replay.analyze.charts import output_between, sums_between, time_since
+from replay.analyze.charts import in_flight_between, output_between, sums_between
 from replay.analyze.document import Inline
 from replay.analyze.figures import FigureCalculator, Figures
 from replay.analyze.metrics import Floats, known, total
@@ -20,7 +20,7 @@ from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 from replay.errors import InputError, setting
 
-_MOST_SLICES = 2000
+_MOST_SLICES = 2000  # more than anyone reads, and each gets all the figures
 _AFTER = "after"  # the stages, where later turns may still come due
 
 
@@ -53,11 +53,12 @@ class _StoredRecipe(msgspec.Struct):
 
 
 def slices_of(runs: Sequence[Run], calculator: FigureCalculator, width_s: float) -> list[Slice]:
-    """From the start of the run. The last ends with it."""
+    """Equal slices from the start of the run. The last ends with the run."""
     if not (isinstance(width_s, int | float) and 0 < width_s < math.inf):
         raise InputError(f"{setting('slice_s')} must be a time above 0, such as 10 seconds.")
     end = max(map(_end_of, runs))
-    if (count := math.ceil(min(end / 1e3 / width_s, _MOST_SLICES + 1))) > _MOST_SLICES:
+    count = math.ceil(min(end / 1e3 / width_s, _MOST_SLICES + 1))
+    if count > _MOST_SLICES:
         raise InputError(
             f"{setting('slice_s', width_s)} cuts a run of {end / 1e3:,.1f} s into over {_MOST_SLICES:,} slices. "
             "Choose a longer one."
@@ -66,7 +67,7 @@ def slices_of(runs: Sequence[Run], calculator: FigureCalculator, width_s: float)
 
 
 def by_stage(runs: Sequence[Run], calculator: FigureCalculator) -> dict[str, Slice]:
-    """Numbered from 1."""
+    """A slice for each stage of the recipe, by its number from 1."""
     if not (stages := stages_of(runs[0])):
         return {}
     edges, names = [0, *(stage.end for stage in stages)], [str(number) for number in range(1, len(stages) + 1)]
@@ -76,7 +77,7 @@ def by_stage(runs: Sequence[Run], calculator: FigureCalculator) -> dict[str, Sli
 
 
 def stages_of(run: Run) -> list[TimedStage]:
-    """Those that it reached. There are none unless it kept to the trace's own times, if at another pace."""
+    """The stages that it reached. There are none unless it kept to the trace's own times, at any speed."""
     load = run.metadata.settings.load
     if load.concurrency or load.loop or run.metadata.client.skipped_idle_ns:
         return []
@@ -120,7 +121,7 @@ def _between(runs: Sequence[Run], calculator: FigureCalculator, edges: Floats) -
 
 
 def _delivered(run: Run, calculator: FigureCalculator, edges: Floats) -> list[Floats]:
-    """As `FigureCalculator.with_made` takes it. A request counts when it ends, and its prompt with its first token."""
+    """The sums that `with_made` takes. A request counts when it ends, and its prompt with its first token."""
     requests = run.requests
     ok, timed = requests[requests.ok], requests[requests.connected & (requests.end >= requests.sent)]
     return [
@@ -128,5 +129,5 @@ def _delivered(run: Run, calculator: FigureCalculator, edges: Floats) -> list[Fl
         np.histogram(requests.end[calculator.good(requests)], edges)[0].astype(float),
         sums_between(edges, np.fmin(ok.first, ok.end), ok.tokens_in),
         output_between(run, edges),
-        np.maximum(np.diff(time_since(timed.sent, edges) - time_since(timed.end, edges)), 0),
+        in_flight_between(edges, timed.sent, timed.end),
     ]

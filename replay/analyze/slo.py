@@ -24,7 +24,7 @@ _EXAMPLE = "ttft=500ms,tpot=50ms or p95_ttft=2s,gold:e2e=10s"
 _NAMES = {Latency.TTFT: "ttft", Latency.TPOT: "tpot", Latency.ITL: "itl", Latency.E2E: "e2e"}
 _LATENCIES = {name: latency for latency, name in _NAMES.items()} | {"e2el": Latency.E2E}
 _NAME = re.compile(rf"(?:(?:p(?P<percent>\d+(?:\.\d+)?)|(?P<median>median))[_ -])?(?P<latency>{'|'.join(_LATENCIES)})")
-_MOST_LIMITS = 100
+_MOST_LIMITS = 100  # far above real use, and each is a pass over the requests
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Limit:
 
     def __str__(self) -> str:
         time = f"{self.ms:.12g}ms" if self.ms % 1000 else f"{self.ms / 1000:.0f}s"
-        return f"{f'{self.tag}:' if self.tag else ''}{self.name}={time}"
+        tag = f"{self.tag}:" if self.tag else ""
+        return f"{tag}{self.name}={time}"
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Work(msgspec.Struct, frozen=True):
 
     @classmethod
     def mean(cls, works: Sequence["Work"]) -> Self:
-        return cls(*map(fmean, zip(*map(msgspec.structs.astuple, works), strict=True)))
+        return cls(**{name: fmean(getattr(work, name) for work in works) for name in cls.__struct_fields__})
 
 
 AS_TRACED = Work()
@@ -138,8 +138,12 @@ def comparable(runs: Sequence[tuple[Sequence[Finding], Work]], slo: Slo | None) 
 
     So where all did the same, all compare; and where one did less, that one alone drops out.
     """
-    works = [msgspec.structs.astuple(work) for _, work in runs]
-    nearest = Work(*map(_nearest, zip(*works, strict=True), msgspec.structs.astuple(AS_TRACED)))
+    nearest = Work(
+        **{
+            name: _nearest([getattr(work, name) for _, work in runs], ideal)
+            for name, ideal in msgspec.structs.asdict(AS_TRACED).items()
+        }
+    )
     if any(work.cut_prompts for _, work in runs):  # cut prompts may count as many tokens as the trace, with a template
         whole = [work.prompt_tokens for _, work in runs if work.cut_prompts == nearest.cut_prompts]
         nearest = msgspec.structs.replace(nearest, prompt_tokens=_nearest(whole, 1))
@@ -147,10 +151,11 @@ def comparable(runs: Sequence[tuple[Sequence[Finding], Work]], slo: Slo | None) 
     soundest = min(checked, key=lambda work: (work.broken_replies, -work.checked_replies), default=AS_TRACED)
     found = []
     for findings, work in runs:
-        lost = lost_more(work, nearest, _LOST) or work.lost_requests > _MOST_LOST
-        everything: Spoiled = dict.fromkeys((*Latency, *Rate), Code.ERRORS) if lost else {}
+        everything: Spoiled = {}
         if broke_more(work, soundest):
             everything = dict.fromkeys((*Latency, *Rate), Code.BROKEN_REPLIES)
+        elif lost_more(work, nearest, _LOST) or work.lost_requests > _MOST_LOST:
+            everything = dict.fromkeys((*Latency, *Rate), Code.ERRORS)
         found.append(everything | spoiled(findings, work, nearest, slo))
     return found
 

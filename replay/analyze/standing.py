@@ -11,18 +11,17 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from replay.analyze.distribution import statistics_by_rereading
 from replay.analyze.document import Hidden
 from replay.analyze.metrics import Floats, Latency, Mask, Quantity, known
 from replay.analyze.requests import Requests
-from replay.analyze.run import Run
+from replay.analyze.run import Run, gap_statistics
 from replay.analyze.slo import Clause, Limit, Slo, misses_allowed
 from replay.errors import InputError, setting
 from replay.trace.read import TraceFile
 
 Parts = Sequence[tuple[Run, Mask]]  # the chosen requests of each run
 
-_MOST_NAMED = 10
+_MOST_NAMED = 10  # tags in an error, which should fit a line or two
 
 
 class Standing(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,18 +93,16 @@ def strain_at(values: Floats, share: float) -> float:
 def _gap_strains(limit: Limit, share: float, parts: Parts) -> Floats:
     """Each request gets the strain of all their gaps together."""
     chosen = [(run, own & run.requests.under(limit) & run.requests.ok) for run, own in parts]
-    statistics = statistics_by_rereading(
-        lambda: (gaps for run, own in chosen for gaps, _ in run.gaps(own.astype(np.int8) - 1)), {limit.name: share}
-    )
-    value = statistics.values[limit.name]
-    return np.where(np.concatenate([own for _, own in chosen]), np.nan if value is None else value / limit.ms, np.nan)
+    value = gap_statistics(chosen, {limit.name: share}).values[limit.name]
+    strain = np.nan if value is None else value / limit.ms
+    return np.where(np.concatenate([own for _, own in chosen]), strain, np.nan)
 
 
 def require_tags(slo: Slo, path: Path) -> None:
-    """Of a trace or a result. A limit on a misspelt tag would be kept by all."""
+    """Refuses a tag that the trace or result lacks: a limit on a misspelt one would be kept by all."""
     if not slo.tags:
         return
-    tags = {tag for batch in TraceFile(path).batches(["tag"]) for tag in batch["tag"].unique().to_pylist() if tag}
+    tags = {tag for tag in TraceFile(path).distinct("tag") if tag}
     for tag in slo.tags:
         if tag not in tags:
             cure = f"Its tags are {', '.join(sorted(tags)[:_MOST_NAMED])}." if tags else "It has none: leave that out."

@@ -16,7 +16,7 @@ from replay.errors import InputError, as_flag, setting, spell
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request
 
-_LENGTH_BINS, _TIME_BINS = 10, 60
+_LENGTH_BINS, _TIME_BINS = 10, 60  # as many rows, and as many columns, as a chart in a terminal has room for
 _NUMBERS = (
     *("request_id", "arrival_ns", "session_id", "turn", "think_ns", "after", "agent", "input_tokens", "tool_tokens"),
     *("prefix_tokens", "output_tokens", "model", "tag", "endpoint"),
@@ -100,17 +100,21 @@ def describe_workload(trace: TraceFile, cache_tokens: int | None = None, concurr
             counts.update(batch[name].to_pylist())
         called = batch.select(["session_id", "agent"]).drop_null()
         agents.update(zip(called["session_id"].to_pylist(), called["agent"].to_pylist(), strict=True))
-    findings: list[Finding] = [UncountedRows(str(trace.path), name, count) for name, count in (+missing).items()]
+    findings: list[Finding] = [UncountedRows(str(trace.path), name, count) for name, count in missing.items() if count]
     hashes = trace.hashes()
     if trace.metadata.get("requests_hash") != hashes["requests_hash"] and not missing["prefix_tokens"]:
         findings.append(StaleReuse(str(trace.path)))
-    counted, prompts, reuse, which_order = not missing["input_tokens"], trace.prompt_tokens(), None, None
+    counted, prompts = not missing["input_tokens"], trace.prompt_tokens()
+    reuse = which_order = None
     if counted and prompts.any():
-        modelled, (order, which_order) = prompts_in(trace), _order(trace, concurrency)
+        modelled = prompts_in(trace)
+        order, which_order = _order(trace, concurrency)
         reuse = reuse_in(modelled, order[order < len(modelled.lengths)])
         if len(modelled.lengths) < trace.num_rows:
             findings.append(PartlyModelled(len(modelled.lengths), trace.num_rows))
-    asked = None if cache_tokens is None else AskedCache(cache_tokens, reuse.hit_rate(cache_tokens) if reuse else None)
+    asked = None
+    if cache_tokens is not None:
+        asked = AskedCache(cache_tokens, reuse.hit_rate(cache_tokens) if reuse else None)
     span_s = int(np.ptp(arrivals)) / 1e9 if trace.num_rows else 0.0
     return Workload(
         kind="result" if trace.is_result else "trace",
@@ -123,7 +127,7 @@ def describe_workload(trace: TraceFile, cache_tokens: int | None = None, concurr
         total_output_tokens=int(outputs.sum()),
         span_s=span_s,
         rate=(trace.num_rows - 1) / span_s if span_s else None,
-        prefix_reuse=float(prefixes.sum() / inputs.sum()) if inputs.any() and not +missing else None,
+        prefix_reuse=float(prefixes.sum() / inputs.sum()) if inputs.any() and not missing.total() else None,
         cache_curve=reuse.curve() if reuse else [],
         cache_order=which_order,
         asked_cache=asked,
@@ -141,7 +145,7 @@ def describe_workload(trace: TraceFile, cache_tokens: int | None = None, concurr
 
 
 def _order(trace: TraceFile, concurrency: int | None) -> tuple[Integers, str]:
-    """In which the requests reach a cache, and the words for it."""
+    """The order in which the requests reach a cache, and the words for it."""
     if trace.is_result and not concurrency and (sent := trace.integers("sent_ns")).any():
         return np.argsort(sent, kind="stable")[(sent == 0).sum() :], "the order in which they were sent"
     if not concurrency and not np.ptp(trace.integers("arrival_ns")):

@@ -61,7 +61,9 @@ def _named(text: str) -> tuple[str | None, Path]:
     """A name or a path may itself hold `=`, as in tp=2, so it is split where what follows exists."""
     splits = [("", text), *((text[:at], text[at + 1 :]) for at, each in enumerate(text) if each == "=")]
     splits = [(name, os.path.expanduser(path)) for name, path in splits]
-    name, path = next((split for split in splits if os.path.lexists(split[1])), splits[min(1, len(splits) - 1)])
+    existing = [(name, path) for name, path in splits if os.path.lexists(path)]
+    at_first_sign = splits[1] if "=" in text else splits[0]
+    name, path = existing[0] if existing else at_first_sign
     if not path:
         raise InputError(f"{text!r} names no path. Write it like fast=results/fast.")
     return name.strip() or None, Path(path)

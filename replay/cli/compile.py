@@ -200,7 +200,9 @@ def compile_recipe(
 def _given(params: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were passed, which are named as the recipe's keys are."""
     given = {key: value for key, value in params.items() if key not in _COMMAND_KEYS and value is not None}
-    return given | ({"rate": None} if given.get("rate") == float("inf") else {})  # vLLM's way to say all at once
+    if given.get("rate") == float("inf"):  # vLLM's way to say all at once
+        given["rate"] = None
+    return given
 
 
 def _recipe(params: Mapping[str, Any]) -> dict[str, Any]:

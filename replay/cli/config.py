@@ -62,7 +62,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def defaults_from(table: Mapping[str, Any], command: Any, path: Path) -> dict[str, Any]:
     """The file's values by the names of the command's parameters. Its paths start from its own folder."""
-    keys, defaults, taken = _keys_of(command), {}, dict[str, str]()
+    keys, defaults = _keys_of(command), {}
+    taken: dict[str, str] = {}  # by parameter: the key that set it, as that was written
     for written, value in table.items():
         name = written.lower().lstrip("-").replace("-", "_")
         if name not in keys:

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from replay.errors import InputError, ReplayError, as_flag
+from replay.trace.outcome import StopReason
 
 app = typer.Typer()
 
+_FOLDER = Path("replay-demo")
 _RECIPE = """\
 tokenizer = "words"
 n = 30
@@ -33,9 +35,7 @@ _SERVERS: dict[str, dict[str, Any]] = {
 
 @app.command(epilog="Example: replay demo -o /tmp/demo")
 def demo(
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where its files go.")] = Path(
-        "replay-demo"
-    ),
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where its files go.")] = _FOLDER,
 ) -> None:
     """See it all work offline: one trace, two simulated servers, their diff and its cause."""
     from replay.analyze.diff import diff_results
@@ -73,7 +73,7 @@ def demo(
                 server = shlex.join(["replay", "sim", *_flags(_SERVERS[name])])
                 _step(f"Replay it on server {name.upper()} ({server})", "run", trace, "--url", url, "-o", result)
                 stopped = run(trace, result, Settings(url), watcher).stop
-            if stopped and stopped.reason == "interrupted":
+            if stopped and stopped.reason is StopReason.INTERRUPTED:
                 raise typer.Exit(130)
             if stopped:
                 raise ReplayError(f"The run stopped early: {stopped.message}")

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay.analyze.metrics import Floats, Latency
+from replay.analyze.metrics import Floats, Latency, known
 from replay.analyze.requests import measure_records
 from replay.cli.console import say
 from replay.run import Progress, Watcher
 from replay.trace.outcome import Record
 
-_FRAME_S = 0.25
-_LINE_S = 5.0
+_FRAME_S = 0.25  # often enough to look alive; each frame takes time between two sends
+_LINE_S = 5.0  # where the output is a log, which should stay short
 _SAMPLED = 4  # requests of each update, which come some fifty a second
 _RECENT = 500  # of those
-_BAR = 24
+_BAR = 24  # characters, which leave room for the counts in 80 columns
 
 
 @contextlib.contextmanager
@@ -72,8 +72,8 @@ class _View:
         new = measure_records(list(self._new))
         self._new.clear()
         for latency in (Latency.TTFT, Latency.TPOT, Latency.E2E, Latency.LAG):
-            values = new.latency(latency)[new.ok]
-            if len(values := values[~np.isnan(values)]):
+            values = known(new.latency(latency)[new.ok])
+            if len(values):
                 self._recent[latency] = np.append(self._recent.get(latency, []), values)[-_RECENT:]
         shown = {latency: np.sort(values) for latency, values in self._recent.items()}
         if Latency.TTFT in shown:
@@ -82,7 +82,8 @@ class _View:
         return f"recent median/p99, ms: {'  '.join(figures) or '-'}"
 
     def _draw(self, progress: Progress, load: str, latencies: str) -> None:
-        left_s, of = _left_s(progress), f"/{progress.total:,}" if progress.total else ""
+        left_s = _left_s(progress)
+        of = f"/{progress.total:,}" if progress.total else ""
         eta = "" if left_s is None else f"  ETA {_clock(left_s)}"
         count = f"{progress.finished:,}{of} done  {_clock(progress.elapsed_s)}{eta}"
         if not self._on_terminal:

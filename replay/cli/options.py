@@ -51,23 +51,29 @@ _READERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {  # of flags that are n
 
 
 def _flags_of(kind: type[Load | Settings], only: Collection[str] = ABOUT) -> Callable[..., Any]:
+    """A function that makes a `kind`, and whose parameters Typer takes for flags."""
+
     def build(**given: Any) -> Any:
         values = {name: value for name, value in given.items() if value is not None}
-        return kind(**values | {name: read(values[name]) for name, (_, read) in _READERS.items() if name in values})
+        for name, (_, read) in _READERS.items():
+            if name in values:
+                values[name] = read(values[name])
+        return kind(**values)
 
-    parameters = []
-    for each in fields(kind):
-        if (about := ABOUT.get(each.name)) and about.panel and each.name in only:
-            default = getattr(kind(), each.name)
-            flags = about.flags or [as_flag(each.name, False if default is True else None)]
-            shown = isinstance(default, float) and f"{default:g}"
-            typed, default = (_READERS[each.name][0], None) if each.name in _READERS else (each.type, default)
-            flag = Annotated[typed, option(about.panel, about.metavar, about.help, *flags, show_default=shown)]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag)
-            )
+    flagged = [each for each in fields(kind) if each.name in only and ABOUT[each.name].panel]
+    parameters = [_parameter(each.name, each.type, getattr(kind(), each.name)) for each in flagged]
     build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return build
+
+
+def _parameter(name: str, typed_as: Any, default: Any) -> inspect.Parameter:
+    about = ABOUT[name]
+    flags = about.flags or [as_flag(name, False if default is True else None)]  # what is on gets --no-NAME
+    shown = f"{default:g}" if isinstance(default, float) else False
+    if name in _READERS:
+        typed_as, default = _READERS[name][0], None
+    flag = Annotated[typed_as, option(about.panel, about.metavar, about.help, *flags, show_default=shown)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=flag)
 
 
 load_flags, settings_flags, server_flags = _flags_of(Load), _flags_of(Settings), _flags_of(Settings, OF_THE_SERVER)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from replay.cli.console import say
 from replay.compile import OnStep
 
-_LOG_EVERY_S = 5
+_LOG_EVERY_S = 5  # so quick work prints nothing, and slow work does not look stuck
 
 
 @contextlib.contextmanager

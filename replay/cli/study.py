@@ -95,13 +95,15 @@ def ab(
     tolerated = share("--max-error-rate", max_error_rate)
     fleets = [_BETWEEN_URLS.split(url) for url in urls]
     servers = sides_of(replace(settings, load=load), fleets, model=model, endpoint=endpoint, api_key_env=api_key_env)
-    servers = [
-        replace(x, metrics_url=watched) for x, watched in zip(servers, _metrics_urls(settings, urls), strict=True)
-    ]
-    pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])] if html else []
+    watched = _metrics_urls(settings, urls)
+    servers = [replace(server, metrics_url=own) for server, own in zip(servers, watched, strict=True)]
+    pages = []
+    if html:  # the first diff gets that name, and each further one its side's letter too
+        pages = [html, *(html.parent / f"{html.stem}-{side}{html.suffix}" for side in SIDES[2 : len(urls)])]
     if junit and junit.resolve() in [page.resolve() for page in pages]:
         raise InputError(f"--html and --junit both name {junit}. Give each a file of its own.")
-    files, commands = [*pages, junit] if junit else pages, commands_for(launch or [], len(urls))
+    files = [*pages, junit] if junit else pages
+    commands = commands_for(launch or [], len(urls))
     study_plan = StudyPlan(trace, output, servers, files, force, commands, restart=True)
     with live_view() as watcher, open_study(study_plan, "ab", watcher) as study:
         diffs = compare(study, rounds)
@@ -139,7 +141,8 @@ def level_flags(
     from replay.study.sweep import SweepPlan
 
     finds_users = (concurrency or "").strip().lower() == "auto"
-    users, rates = _numbers("--concurrency", None if finds_users else concurrency, int), _numbers("--rate", rate, float)
+    users = [] if finds_users else _numbers("--concurrency", concurrency, int)
+    rates = _numbers("--rate", rate, float)
     duration_s = None if duration is None else flags.duration("--duration", duration)
     max_idle_s = None if max_idle is None else flags.duration("--max-idle", max_idle)
     common = Load(duration_s=duration_s, loop=loop, start=start, max_idle_s=max_idle_s)

@@ -11,10 +11,9 @@ from typing import Any
 
 from replay.compile.conversation import NO_PART, Conversation, Part, Passage, Tally
 from replay.compile.draws import Stream
-from replay.compile.messages import write_text
-from replay.compile.prefixes import Place, PrefixTree
+from replay.compile.prefixes import PrefixTree, TreePlace
 from replay.compile.recipe import Traffic
-from replay.compile.text.generator import Words, despite_broken_rule
+from replay.compile.text.generator import Words, despite_broken_rule, write_text
 from replay.compile.tools import CALLS, DEFINITIONS, as_prompt_text, tools_in
 
 _ROLES = ("user", "assistant", "system", "developer", "tool", "function")
@@ -60,7 +59,7 @@ class Anonymizer:
 
     def replace_text(self, conversation: Conversation) -> None:
         conversation.opening_chars = None
-        places: dict[int, Place] = {NO_PART: self._earlier.root(conversation.turns[0].model)}
+        places: dict[int, TreePlace] = {NO_PART: self._earlier.root(conversation.turns[0].model)}
         for index, part in enumerate(conversation.parts):
             if part.generated:
                 despite_broken_rule(functools.partial(write_text, [part], self._words))
@@ -70,7 +69,9 @@ class Anonymizer:
             edges = [max(1, start) for _, start in step.runs] + [1 + len(part.ids) // 4]
             runs = zip(step.runs, edges, edges[1:], strict=False)
             part.passages = [Passage(self._space, end - start, [run]) for (run, _), start, end in runs if end > start]
-            part.content, part.ids = None if part.passages or part.content is None else "", b""
+            is_empty = part.content is not None and not part.passages
+            part.content = "" if is_empty else None
+            part.ids = b""
             places[index] = step.place
 
     def replace_the_rest(self, conversation: Conversation, traffic: Traffic) -> None:
@@ -82,12 +83,17 @@ class Anonymizer:
         bodies = {extra: extra and self._body(json.loads(extra)) for extra in extras}
         for turn in conversation.turns:
             turn.extra = bodies[turn.extra]
-            self._tally.remarks["Requests whose headers were left out: {}."] += bool(turn.tenant_headers)
+            if turn.tenant_headers:
+                self._tally.remarks["Requests whose headers were left out: {}."] += 1
             turn.tenant_headers = None
             turn.agent = turn.agent and f"agent-{self._number('agent', turn.agent)}"
             is_classed = turn.tag or turn.model != traffic.model
-            turn.tag = traffic.tag or (f"class-{self._number('class', (turn.tag, turn.model))}" if is_classed else None)
-            self._tally.remarks["Requests whose model is now only a numbered tag: {}."] += turn.model != traffic.model
+            if traffic.tag or not is_classed:
+                turn.tag = traffic.tag or None
+            else:
+                turn.tag = f"class-{self._number('class', (turn.tag, turn.model))}"
+            if turn.model != traffic.model:
+                self._tally.remarks["Requests whose model is now only a numbered tag: {}."] += 1
             turn.model = traffic.model
         conversation.session_id = None
         self._tally.say(_WHAT_SHOWS)
@@ -104,9 +110,8 @@ class Anonymizer:
             if isinstance(fields.get(key), str):
                 kept[key] = self._stand_in(fields[key], "")
         pieces = fields["content"] if isinstance(fields.get("content"), list) else []
-        self._tally.warnings["Images and other media, which were left out and make their prompts shorter: {}."] += sum(
-            not (isinstance(piece, dict) and "text" in piece) for piece in pieces
-        )
+        media = sum(not (isinstance(piece, dict) and "text" in piece) for piece in pieces)
+        self._tally.warnings["Images and other media, which were left out and make their prompts shorter: {}."] += media
         if not (part.passages or calls):
             part.content = ""
         return self._json(kept, fields)
@@ -149,6 +154,6 @@ class Anonymizer:
         return despite_broken_rule(lambda: self._words.write([passage]))[0]
 
     def _number(self, kind: str, value: object) -> int:
-        """From 1, in order of first sight."""
+        """A number for the value among those of its kind: from 1, in order of first sight."""
         numbers = self._numbers[kind]
         return numbers.setdefault(value, len(numbers) + 1)

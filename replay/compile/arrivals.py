@@ -13,7 +13,9 @@ from replay.compile.recipe import MOST_CONVERSATIONS, Recipe, Stage, Traffic
 from replay.errors import InputError, setting
 from replay.trace.schema import LATEST_NS
 
-_COARSE_NS = 10**8
+# A clock makes bursts worth a note if it ticks this slowly, and so many rows share a tick. Finer ones lie within a step
+# or two of a server, and a few ties are chance.
+_COARSE_NS, _MANY_TIES = 10**8, 0.05
 
 
 def arrivals_ns(recipe: Recipe, count: int | None) -> npt.NDArray[np.int64]:
@@ -37,16 +39,16 @@ def spread(times: npt.NDArray[np.int64], traffic: Traffic, stream: Stream, tally
     """Sorted times from a log. If asked, those that a coarse clock made equal get random places in their tick."""
     ticks, firsts, counts = np.unique(times, return_index=True, return_counts=True)
     if not 1 < len(ticks) < len(times):
-        tally.remarks[f"No clock tick has several rows, so {setting('spread', True)} changed nothing."] = traffic.spread
+        if traffic.spread:
+            tally.say(f"No clock tick has several rows, so {setting('spread', True)} changed nothing.")
         return times
     gaps_ns = np.diff(ticks)
     tick_ns = int(np.sort(gaps_ns)[len(gaps_ns) // 10])  # not the least: such clocks wobble
     ties = len(times) - len(ticks)
     clock = f"Its clock ticks every {tick_ns / 1e9:.3g} s, with up to {counts.max():,} rows a tick"
     if not traffic.spread:
-        is_coarse = tick_ns >= _COARSE_NS and ties * 20 >= len(times)
-        advice = f"{clock}, which will arrive as bursts. {setting('spread', True)} spreads them over their tick."
-        tally.remarks[advice] = is_coarse
+        if tick_ns >= _COARSE_NS and ties / len(times) >= _MANY_TIES:
+            tally.say(f"{clock}, which will arrive as bursts. {setting('spread', True)} spreads them over their tick.")
         return times
     tally.say(f"{clock}. They are spread over their tick.")
     shares = np.fromiter(stream.uniforms(), np.float64, len(times))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from replay.errors import setting
+from replay.trace.rows import Message
 from replay.wire import APIS
 
 OnStep = Callable[[str, int, int | None], None]  # a step's name, how much of it is done, and the total if known
@@ -44,7 +45,8 @@ class Passage(msgspec.Struct, gc=False, array_like=True):
 
     def block_sizes(self) -> list[int]:
         starts = [math.ceil(index * (self.block_tokens or 0)) for index in range(len(self.numbers))]
-        return [end - start for start, end in itertools.pairwise(min(at, self.tokens) for at in [*starts, self.tokens])]
+        edges = [min(at, self.tokens) for at in [*starts, self.tokens]]
+        return [end - start for start, end in itertools.pairwise(edges)]
 
 
 class Part(msgspec.Struct, gc=False, array_like=True):
@@ -126,7 +128,7 @@ class Conversation(msgspec.Struct, gc=False, array_like=True):
 
     @property
     def prefix(self) -> Passage | None:
-        """The one from a pool that its prompts open with."""
+        """The prefix from a pool that its prompts open with."""
         passages = self.parts[0].passages if self.parts else []
         return passages[0] if passages and passages[0].pooled else None
 
@@ -199,8 +201,9 @@ class Tally:
         self.remarks[note.text] += note.times
 
     def absorb(self, other: "Tally", times: int = 1) -> None:
-        for name in ("skipped", "remarks", "warnings"):
-            getattr(self, name).update({key: count * times for key, count in getattr(other, name).items()})
+        pairs = (self.skipped, other.skipped), (self.remarks, other.remarks), (self.warnings, other.warnings)
+        for ours, theirs in pairs:
+            ours.update({key: count * times for key, count in theirs.items()})
         self.cures += [cure for cure in other.cures if cure not in self.cures]
 
     def say(self, note: str) -> None:
@@ -214,3 +217,7 @@ class Tally:
 
 def sentences(counted: Counter[str]) -> list[str]:
     return [text.replace("{}", f"{count:,}", 1) for text, count in (+counted).items()]
+
+
+def message_of(part: Part) -> Message:
+    return Message(part.role, part.content, part.extra)

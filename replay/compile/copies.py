@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from replay.compile.conversation import NO_PART, Conversation, Part
-from replay.compile.messages import message_of, write_text
-from replay.compile.text.generator import Prose, Words, despite_broken_rule
+from replay.compile.conversation import NO_PART, Conversation, Part, message_of
+from replay.compile.text.generator import Prose, Words, despite_broken_rule, write_text
 from replay.compile.tree import Tree, common_start
-from replay.trace.copies import Copier, SamplePrompt, find_openings
+from replay.trace.copies import SAMPLE_ROWS, SAMPLE_TOKENS, Copier, SamplePrompt, find_openings
 from replay.trace.rows import Message, Request
 from replay.trace.salt import TextKind
-
-_SAMPLE_TURNS, _SAMPLE_TOKENS = 5000, 20_000_000  # as much as a loop looks for openings in
 
 Writer = Callable[[], Words | Prose]
 
@@ -43,7 +40,7 @@ def _sample(conversations: Iterator[Conversation], writer: Writer) -> Iterator[S
         for turn, (request, _) in zip(conversation.turns, _requests(conversation, writer), strict=True):
             yield SamplePrompt(number, request, chars)
             turns, tokens = turns + 1, tokens + turn.prompt_tokens
-            if turns >= _SAMPLE_TURNS or tokens >= _SAMPLE_TOKENS:
+            if turns >= SAMPLE_ROWS or tokens >= SAMPLE_TOKENS:
                 return
 
 

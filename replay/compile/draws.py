@@ -18,7 +18,7 @@ from replay import units
 
 MOST_TOKENS = 10_000_000  # in one prompt or reply
 _MOST_COUNT = 1000  # of tool steps or sub-agents for one user message
-_MOST_THINK_S = 86_400
+_MOST_THINK_S = 86_400  # a day: a longer pause is a mistaken unit
 _NORMAL = NormalDist()
 
 Curve = Callable[[float], float]
@@ -59,7 +59,8 @@ def scrambled(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
 
 def _number(text: str) -> float:
     try:
-        if 0 <= (value := float(text)) < 1e15:
+        value = float(text)
+        if 0 <= value < 1e15:
             return value
     except ValueError:
         pass
@@ -125,7 +126,8 @@ def _distribution(spec: str, number: Callable[[str], float], low: int, high: int
     if len(values) != (2 if shape else 1):
         raise ValueError(f"{shape} takes two numbers" if shape else "several numbers need a distribution's name")
     first, second = values[0], values[-1]
-    if not shape or second == (first if shape == "uniform" else 0):
+    has_no_spread = second == first if shape == "uniform" else second == 0
+    if not shape or has_no_spread:
         if not low <= first <= high or first % 1:
             raise ValueError(f"it must be a whole number from {low:,} to {high:,}")
         return Distribution(int(first), int(first), lambda _: first)
@@ -148,12 +150,13 @@ def gap_variation(spec: str) -> float:
     """The coefficient of variation of the gaps of an arrival process."""
     name, _, argument = spec.lower().strip().partition(":")
     if name == "gamma" and argument:
-        if not 0.01 <= (variation := _number(argument)) <= 20:
+        variation = _number(argument)
+        if not 0.01 <= variation <= 20:
             raise ValueError("its CV must be from 0.01 to 20")
         return variation
     if argument or name not in ("constant", "poisson"):
         raise ValueError("it is not a known arrival process")
-    return float(name == "poisson")
+    return 1.0 if name == "poisson" else 0.0
 
 
 def gaps(variation: float, stream: Stream) -> Iterator[float]:

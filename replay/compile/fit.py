@@ -19,18 +19,23 @@ def fitting_factor(conversations: Iterable[Conversation], context: int, anonymiz
     """`anonymized`: whether the text of tools and their calls is generated too."""
     factor = 1.0
     for conversation in conversations:
-        sums = (conversation.totals(measure) for measure in (lambda _: 1, _generated, lambda part: len(part.generated)))
-        in_calls = conversation.totals(lambda part: stand_in_tokens(part.extra) if anonymized else 0)
-        for turn, room, count, generated, passages, called in zip(
-            conversation.turns, _rooms(conversation, context), *sums, in_calls, strict=True
-        ):
+        of_each_turn = zip(
+            conversation.turns,
+            _rooms(conversation, context),
+            conversation.totals(lambda _: 1),
+            conversation.totals(_generated),
+            conversation.totals(lambda part: len(part.generated)),
+            conversation.totals(lambda part: stand_in_tokens(part.extra) if anonymized else 0),
+            strict=True,
+        )
+        for turn, room, messages, generated, passages, in_calls in of_each_turn:
             if turn.prompt_tokens + turn.output_tokens <= room:
                 continue
-            generated += called + (stand_in_tokens(turn.extra) if anonymized else 0)
+            generated += in_calls + (stand_in_tokens(turn.extra) if anonymized else 0)
             recorded = turn.prompt_tokens - generated
             left = room - recorded - passages - 1  # each length is rounded up
             if left <= 1 or not generated:
-                raise InputError(_cannot_fit(context, count, recorded, generated, anonymized))
+                raise InputError(_cannot_fit(context, messages, recorded, generated, anonymized))
             factor = min(factor, (left - min(turn.output_tokens, left // 2)) / generated)
     return factor
 
@@ -51,7 +56,8 @@ def cut_replies(conversation: Conversation, context: int) -> int:
     cut = 0
     for turn, room in zip(conversation.turns, _rooms(conversation, context), strict=True):
         if turn.output_tokens and turn.prompt_tokens + turn.output_tokens > room:
-            turn.output_tokens, cut = max(1, room - turn.prompt_tokens), cut + 1
+            turn.output_tokens = max(1, room - turn.prompt_tokens)
+            cut += 1
     return cut
 
 

@@ -10,7 +10,7 @@ from replay.compile.draws import Stream
 from replay.compile.recipe import Traffic
 from replay.errors import InputError, setting
 
-_MOST_TURNS = 10_000
+_MOST_TURNS = 10_000  # far above real use: a conversation is held whole in memory
 _TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object", "properties": {}}}}]
 
 CountChat = Callable[[list[dict[str, str]]], int]
@@ -109,7 +109,8 @@ def less_template(conversations: Iterator[Conversation], count_chat: CountChat, 
     later = count_chat([user, assistant, user]) - 3 - first
     for conversation in conversations:
         for index, part in enumerate(conversation.parts):
-            [passage], added = part.passages, later if index else first
+            [passage] = part.passages
+            added = later if index else first
             if passage.tokens <= added:
                 raise InputError(
                     f"The chat template alone has {added} tokens, so a message cannot have {passage.tokens} with it. "

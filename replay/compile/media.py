@@ -18,7 +18,7 @@ from replay.compile.recipe import Traffic
 from replay.errors import InputError, setting
 
 _USUAL_SIZE = "512x512"
-_LEAST_SIDE, _MOST_SIDE = 16, 8192
+_LEAST_SIDE, _MOST_SIDE = 16, 8192  # pixels: at least one patch, and at most what takes some hundred MB to make
 _PATCH = 16  # pixels that get one random colour, which makes a JPEG about as large as a photograph's
 
 
@@ -43,18 +43,18 @@ def batched(conversations: Iterable[Conversation], traffic: Traffic, tally: Tall
             )
         yield from conversations
         return
-    queries = int(traffic.endpoint == "rerank")
+    queries = 1 if traffic.endpoint == "rerank" else 0
     for is_request, alike in itertools.groupby(conversations, lambda each: each.turns[0].endpoint in WITHOUT_OUTPUT):
         if is_request:
-            tally.remarks[f"{setting('batch')} leaves whole requests as they are."] = bool(traffic.batch)
+            if traffic.batch:
+                tally.say(f"{setting('batch')} leaves whole requests as they are.")
             yield from alike
             continue
         while rows := list(itertools.islice(alike, queries + (traffic.batch or 1))):
             texts = [replace(row.parts[row.turns[0].stop - 1], follows=None) for row in rows]
             first = rows[0].turns[0]
-            tally.remarks[f"Later turns, which are no texts for {traffic.endpoint}: {{}}."] += sum(
-                len(row.turns) - 1 for row in rows
-            )
+            later_turns = sum(len(row.turns) - 1 for row in rows)
+            tally.remarks[f"Later turns, which are no texts for {traffic.endpoint}: {{}}."] += later_turns
             if len(texts) > queries:
                 turn = Turn(len(texts), model=first.model, tag=first.tag, endpoint=traffic.endpoint)
                 yield Conversation(texts, [turn], rows[0].time_ns)
@@ -92,5 +92,6 @@ def _image_url(size: tuple[int, int], stream: Stream) -> str:
     columns, rows = (max(4, side // _PATCH) for side in size)
     colours = np.random.PCG64(stream.key).random_raw(columns * rows * 3).astype(np.uint8)
     image = Image.frombytes("RGB", (columns, rows), colours.tobytes()).resize(size, Image.Resampling.BICUBIC)
-    image.save(saved := io.BytesIO(), "JPEG", quality=85)
+    saved = io.BytesIO()
+    image.save(saved, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(saved.getvalue()).decode()}"

@@ -7,12 +7,12 @@ import numpy as np
 
 from replay.compile.spool import Spool
 
-_FEW_BYTES = 512
-Place = tuple[int, int]  # in the spool: the end of the last token that was passed, and the end of its run
+_FEW_BYTES = 512  # up to about here, comparing two large integers is quicker than a call into NumPy
+TreePlace = tuple[int, int]  # in the spool: the end of the last token that was passed, and the end of its run
 
 
 class PrefixStep(msgspec.Struct, gc=False):
-    place: Place
+    place: TreePlace
     shared: int  # tokens that were in the tree already
     runs: list[tuple[int, int]]  # each run that was entered: its number, and the tokens passed before it
 
@@ -28,14 +28,15 @@ class PrefixTree:
         self._roots: dict[Hashable, int] = {}
         self._forks: dict[tuple[int, bytes], tuple[int, int, int]] = {}  # by place and token: start, end and number
 
-    def root(self, name: Hashable) -> Place:
+    def root(self, name: Hashable) -> TreePlace:
         """Prompts under different names, such as those of two models, share nothing."""
         at = self._roots.setdefault(name, -1 - len(self._roots))
         return at, at
 
-    def add(self, place: Place, ids: bytes) -> PrefixStep:
+    def add(self, place: TreePlace, ids: bytes) -> PrefixStep:
         """Goes on from `place` by tokens of four bytes each."""
-        (at, end), done, size = place, 0, len(ids)
+        at, end = place
+        done, size = 0, len(ids)  # in bytes
         runs: list[tuple[int, int]] = []
         while done < size:
             token = ids[done : done + 4]
@@ -45,7 +46,8 @@ class PrefixTree:
                 if done == size:
                     break
                 token = ids[done : done + 4]
-            if not (fork := self._forks.get((at, token))):
+            fork = self._forks.get((at, token))
+            if not fork:
                 start = self._spool.append(ids[done:])
                 end, number = start + size - done, len(self._forks)
                 self._forks[at, token] = (start, end, number)

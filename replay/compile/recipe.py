@@ -17,7 +17,7 @@ from replay.compile.tenants import check_tenant
 from replay.errors import InputError, setting
 from replay.wire import APIS
 
-MOST_CONVERSATIONS = 100_000_000
+MOST_CONVERSATIONS = 100_000_000  # far above real use: their times alone take 800 MB
 
 Count = Annotated[int, Meta(ge=1, le=MOST_CONVERSATIONS)]
 Limit = Annotated[int, Meta(ge=0)]
@@ -241,7 +241,8 @@ def _check_traffic(traffic: Traffic, counted: bool) -> None:
 
 def _check_syntax(table: Recipe | Traffic, key: str) -> None:
     parse, forms = _SYNTAX[key]
-    if (value := getattr(table, key)) is not None:
+    value = getattr(table, key)
+    if value is not None:
         try:
             parse(value)
         except ValueError as error:

@@ -14,13 +14,14 @@ import numpy.typing as npt
 import pyarrow as pa
 from msgspec.structs import replace
 
-from replay.compile.conversation import NO_PART, Conversation, OnStep, Turn
-from replay.compile.messages import message_of, write_text
-from replay.compile.prefixes import Place, PrefixTree
+from replay.compile.conversation import NO_PART, Conversation, OnStep, Turn, message_of
+from replay.compile.prefixes import PrefixTree, TreePlace
 from replay.compile.selection import Selection
+from replay.compile.text.generator import write_text
 from replay.compile.timeline import Entry
 from replay.trace.rows import Message, Request, columns_of, compacted, request_hash
 
+# Enough to share the cost of each call into Arrow, and few enough to keep the memory flat.
 _BATCH_ROWS, _BATCH_CHARACTERS = 4096, 2_000_000
 _AHEAD_ROWS, _AHEAD_TOKENS = 1024, 100_000  # short prompts are generated many at a time, which is ten times as fast
 _COLUMNS = (
@@ -81,7 +82,7 @@ class _Session:
         self.conversation, self._selection, self._earlier = conversation, selection, earlier
         self._written: dict[int, _Written] = {}  # by part
         self._paths: dict[str | None, _Path] = {}  # by agent
-        self._places: dict[str | None, dict[int, tuple[Place, int]]] = {}  # by model and part, with its tokens
+        self._places: dict[str | None, dict[int, tuple[TreePlace, int]]] = {}  # by model and part, with its tokens
 
     def row(self, number: int, compact: bool) -> _Row:
         turn = self.conversation.turns[number]
@@ -184,7 +185,8 @@ def _ahead(
             ready.append((entry, conversation, opening))
             if conversation.is_one_prompt:
                 unwritten[entry[traffic_at]] += conversation.parts
-            if (tokens := tokens + conversation.turns[-1].input_tokens) > _AHEAD_TOKENS:
+            tokens += conversation.turns[-1].input_tokens
+            if tokens > _AHEAD_TOKENS:
                 break
         if not ready:
             return
@@ -203,14 +205,16 @@ def _only_row(conversation: Conversation, earlier: PrefixTree) -> _Row:
 
 
 def _as_counted(shared: int, tokens: int, turn: Turn) -> int:
-    """The two lengths are equal, unless a trace is rewritten without the tokenizer that counted it."""
+    """The shared tokens by the turn's own count, which differs only in a trace rewritten without its tokenizer."""
     return shared * turn.input_tokens // max(1, tokens)
 
 
 def _opening_chars(conversation: Conversation, selection: Selection, known: dict[tuple[str, int], int]) -> int | None:
     """The length of its prefix from a pool. `known` has those of the prefixes so far."""
-    if not (prefix := conversation.prefix):
+    prefix = conversation.prefix
+    if not prefix:
         return conversation.opening_chars
-    if (key := (prefix.space, prefix.numbers[0])) not in known:
+    key = prefix.space, prefix.numbers[0]
+    if key not in known:
         known[key] = len(selection.writer().write([prefix])[0])
     return known[key]

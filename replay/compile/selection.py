@@ -44,11 +44,14 @@ from replay.compile.text.tokenizer import Ids, Tokenizer
 from replay.compile.tools import count_tools
 from replay.errors import InputError, setting
 
+# That are measured together: a tokenizer is quicker on many texts, and they are all in memory.
 _BATCH, _BATCH_TURNS = 512, 512
 _OUTSIDE = Skip(f"outside {setting('window')}", FILTERED)
 _REPEATED = f"Copies that {setting('repeat', True)} made, which share only their originals' openings: {{}}."
 _OF_THE_WINDOW = f"Turns of these conversations that are outside {setting('window')}: {{}}."
-_MOST_FRUITLESS_DRAWS = 20_000
+# Generated conversations that may be drawn: so many, and so many more for each that passes the filters. Beyond that a
+# filter and a distribution contradict each other, and drawing might never end.
+_MOST_FRUITLESS_DRAWS, _MOST_DRAWS_EACH = 20_000, 1000
 _tokens_of = operator.attrgetter("tokens")
 _FILTERS: dict[str, tuple[Callable[[Turn], int], Callable[[int, int], bool], str]] = {
     "min_input_tokens": (lambda turn: turn.prompt_tokens, operator.lt, "under"),
@@ -110,7 +113,8 @@ class Selection:
 
     def _repeat(self, wanted: int) -> None:
         originals = list(self.offsets)
-        self.tally.remarks[_REPEATED], self.are_all_numbered = wanted - len(originals), False
+        self.tally.remarks[_REPEATED] = wanted - len(originals)
+        self.are_all_numbered = False
         copies = enumerate(copies_of(originals, self.spool.get, self.writer))
         while batch := _some(copies, min(_BATCH, wanted - len(self.offsets))):
             self._measure([copy for _, copy in batch])
@@ -141,16 +145,16 @@ class Selection:
             if factor < 1 and self.traffic.anonymize:
                 shorten_stand_ins(conversation, factor)
                 count_tools([conversation], self.tokenizer.encode, anew=True)
-            self.tally.remarks["Replies that were too long to fit, and were cut: {}."] += cut_replies(
-                conversation, context
-            )
+            cut = cut_replies(conversation, context)
+            self.tally.remarks["Replies that were too long to fit, and were cut: {}."] += cut
         change = f"prompts are {100 * factor:.3g}% of what they were" if factor < 1 else "no prompt had to be scaled"
         self.tally.say(f"To fit {context:,} tokens with a chat template, {change}.")
 
     def _rewritten(self, step: str) -> Iterator[Conversation]:
         """Each conversation that was kept, which is stored again once the caller has changed it."""
         for index, offset in enumerate(self.offsets):
-            yield (conversation := self.spool.get(offset))
+            conversation = self.spool.get(offset)
+            yield conversation
             self.offsets[index] = self.spool.put(conversation)
             self.progress(step, index + 1, len(self.offsets))
 
@@ -199,7 +203,8 @@ class Selection:
         offsets, times, earliest, untimed = array("q"), array("q"), 2**63, 0
         for conversation in read_source(self.traffic, self.tokenizer, self.tally, self.progress):
             time = conversation.time_ns or 0
-            untimed += conversation.time_ns is None
+            if conversation.time_ns is None:
+                untimed += 1
             earliest = min(earliest, time)
             if time - earliest >= end_ns:  # late whatever follows, so it need not be kept
                 self.tally.skip(_OUTSIDE)
@@ -260,7 +265,7 @@ class Selection:
                     self.logged_tokens += conversation.logged_tokens
                     self.logged_cached += conversation.logged_cached
                     self.offsets.append(self.spool.put(conversation))
-            if self.traffic.source is None and position > _MOST_FRUITLESS_DRAWS + 1000 * len(kept):
+            if self.traffic.source is None and position > _MOST_FRUITLESS_DRAWS + _MOST_DRAWS_EACH * len(kept):
                 raise InputError(f"Next to no lengths pass the filters ({self.tally.skips()}). Loosen them.")
             self.progress("Measuring", len(kept) if wanted else position + 1, total)
         return kept
@@ -286,8 +291,11 @@ class Selection:
                     turn.input_tokens = tokens
 
     def _reserve(self, parts: list[Part]) -> None:
-        for passage in (passage for part in parts for passage in part.generated) if self.traffic.text else ():
-            if isinstance(writer := self.writer(), Prose):
+        if not self.traffic.text:
+            return
+        for passage in (passage for part in parts for passage in part.generated):
+            writer = self.writer()  # only now, so that the prose of a source with its own text is never read
+            if isinstance(writer, Prose):
                 writer.reserve(passage)
 
     def _passes(self, conversation: Conversation) -> bool:
@@ -314,7 +322,9 @@ class Selection:
                 return Skip(f"{side} {setting(key)}", FILTERED)
         if turn.input_tokens > MOST_TOKENS:
             raise InputError(f"A prompt has over {MOST_TOKENS:,} tokens, the limit. Set {setting('max_input_tokens')}.")
-        return None if turn.output_tokens or not turn.generates else Skip("with a reply of no tokens", NO_LENGTHS)
+        if turn.generates and not turn.output_tokens:
+            return Skip("with a reply of no tokens", NO_LENGTHS)
+        return None
 
     def _has(self, usable: str) -> str:
         skips = self.tally.skips()
@@ -326,6 +336,7 @@ def _some(numbered: Iterator[tuple[int, Conversation]], most: int) -> list[tuple
     batch, turns = [], 0
     for each in itertools.islice(numbered, most):
         batch.append(each)
-        if (turns := turns + len(each[1].turns)) >= _BATCH_TURNS:
+        turns += len(each[1].turns)
+        if turns >= _BATCH_TURNS:
             break
     return batch

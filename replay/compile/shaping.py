@@ -13,7 +13,7 @@ from replay.compile.recipe import Traffic
 from replay.compile.tenants import stored_headers, with_fields
 from replay.errors import setting
 
-_LONG_PAUSE_NS = 300 * 10**9
+_LONG_PAUSE_NS = 300 * 10**9  # a run that waits out a longer one looks hung, so it gets a note
 _REPLACED = f"Recorded reply lengths that {setting('output_tokens')} replaced: {{}}."
 _DEFAULTED = f"Requests with no recorded reply, whose length is from {setting('default_output_tokens')}: {{}}."
 _CAPPED = f"Think times that {setting('max_pause')} shortened: {{}}."
@@ -44,8 +44,10 @@ def shaped(
             if not turn.generates:
                 turn.reply, turn.output_tokens = None, 0
             elif outputs and (traffic.output_tokens or not is_recorded):
-                tally.remarks[_REPLACED] += is_recorded
-                tally.remarks[_DEFAULTED] += not traffic.output_tokens
+                if is_recorded:
+                    tally.remarks[_REPLACED] += 1
+                elif not traffic.output_tokens:
+                    tally.remarks[_DEFAULTED] += 1
                 turn.reply, turn.output_tokens = None, next(outputs)
                 supplied.append(turn)
             if pauses and index:
@@ -53,7 +55,7 @@ def shaped(
             if turn.think_ns > longest_pause_ns:
                 tally.remarks[_CAPPED] += 1
                 turn.think_ns = longest_pause_ns
-            elif turn.think_ns > _LONG_PAUSE_NS and traffic.max_pause is traffic.think_time is None:
+            elif turn.think_ns > _LONG_PAUSE_NS and traffic.max_pause is None and traffic.think_time is None:
                 tally.remarks[_LONG_PAUSES] += 1
         if conversation.session_id is None and len(conversation.turns) > 1:
             _stand_in_for_replies(conversation, supplied)
@@ -82,13 +84,12 @@ def mark_as_tenants(conversation: Conversation, traffic: Traffic) -> None:
 def _stand_in_for_replies(conversation: Conversation, turns: list[Turn]) -> None:
     """Where no reply was recorded, later turns carry generated text of the length that was asked for."""
     parts = conversation.parts
-    if replies := {
-        turn.stop: Part("assistant", passages=[Passage("reply", turn.output_tokens)])
-        for turn in turns
-        if turn.stop < len(parts)
-        and parts[turn.stop].role == "user"
-        and conversation.before(turn.stop) + 1 == turn.stop
-    }:
+    replies = {}
+    for turn in turns:
+        after = turn.stop  # the part after its prompt
+        if after < len(parts) and parts[after].role == "user" and conversation.before(after) == after - 1:
+            replies[after] = Part("assistant", passages=[Passage("reply", turn.output_tokens)])
+    if replies:
         conversation.insert(replies)
 
 

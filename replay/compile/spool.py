@@ -8,7 +8,7 @@ import msgspec
 
 from replay.compile.conversation import Conversation
 
-_MEMORY_BYTES = 32 << 20
+_MEMORY_BYTES = 32 << 20  # a usual trace never touches the disk, and a huge one holds no more than this
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Conversation).decode
 

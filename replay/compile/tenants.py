@@ -23,8 +23,9 @@ def check_tenant(headers: Mapping[str, str | int], api_key_env: str | None, extr
             raise InputError(f"{setting('api_key_env')} and the header Authorization both give the key. Keep one.")
     check_headers(_as_text(headers))
     Settings(extra_body=extra_body)  # for its refusals
-    if field := next(filter(extra_body.__contains__, _OWN_KEYS), None):
-        raise InputError(f"{setting('extra_body')} cannot set `{field}`. Use the class's {setting(_OWN_KEYS[field])}.")
+    for field, key in _OWN_KEYS.items():
+        if field in extra_body:
+            raise InputError(f"{setting('extra_body')} cannot set `{field}`. Use the class's {setting(key)}.")
     _, doubted = without_secrets(extra_body)
     doubted += [name for name, value in extra_body.items() if "${" in json.dumps(value)]
     if doubted:

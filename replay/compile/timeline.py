@@ -64,4 +64,7 @@ def _origin_ns(selection: Selection) -> int:
     if not selection.offsets:
         return 0
     first = selection.spool.get(selection.offsets[0])
-    return 0 if first.session_id is not None and not selection.traffic.window else first.time_ns or 0
+    is_of_a_trace = first.session_id is not None
+    if is_of_a_trace and not selection.traffic.window:
+        return 0
+    return first.time_ns or 0

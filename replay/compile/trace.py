@@ -146,7 +146,8 @@ def _compile(recipe: Recipe, path: Path, spool: Spool, progress: OnStep) -> Comp
     counts = apportion(total, [traffic.share or 1 for traffic in recipe.traffic]) if total else None
 
     asker = "the schedule of stages" if recipe.n is None else None
-    asker = f"its share of {asker or setting('n')}" if len(recipe.traffic) > 1 else asker
+    if len(recipe.traffic) > 1:
+        asker = f"its share of {asker or setting('n')}"
 
     progress("Loading the tokenizer", 0, None)
     name, tokenizer = _tokenizer(recipe, notes)
@@ -227,9 +228,8 @@ def _schema(recipe: Recipe, selections: list[Selection]) -> pa.Schema:
 def _metadata(recipe: Recipe, tokenizer: str | None) -> dict[str, Any]:
     if not any(traffic.anonymize for traffic in recipe.traffic):
         return {"tokenizer": tokenizer, "recipe": msgspec.to_builtins(recipe)}
-    stored = {
-        "tokenizer": None if os.path.exists(tokenizer or "") else tokenizer
-    }  # a recipe is full of names and paths
+    # A recipe is full of names and paths, so it is left out. So is a tokenizer that is a path.
+    stored = {"tokenizer": None if os.path.exists(tokenizer or "") else tokenizer}
     has_recorded_text = any(traffic.source and not traffic.anonymize for traffic in recipe.traffic)
     return stored if has_recorded_text else stored | {"anonymized": True}
 
@@ -252,8 +252,9 @@ def _tokenizer(recipe: Recipe, notes: list[str]) -> tuple[str | None, Tokenizer]
     except InputError:
         if recipe.tokenizer or not all(map(is_counted, recipe.traffic)):
             raise
+    why = f"{name} cannot be loaded" if name else "is not recorded"
     notes.append(
-        f"The trace's tokenizer {f'{name} cannot be loaded' if name else 'is not recorded'}, so prefix_tokens "
+        f"The trace's tokenizer {why}, so prefix_tokens "
         f"is estimated from shared words. Pass {setting('tokenizer')} for exact counts."
     )
     return name, WORDS

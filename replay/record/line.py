@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from replay.secrets import HIDDEN, is_secret, spellings_of, without_secrets
+from replay.secrets import is_secret, scrubbed, spellings_of, without_secrets
 from replay.wire import Api, BodyOptions, StreamError
 
 VERSION_KEY, VERSION = "replay_recording", 1
@@ -110,14 +110,16 @@ class Lines:
         """None for an exchange that tells of no call. Raises ValueError, with the cause, if it cannot be recorded."""
         if exchange.asks_after:
             is_over = exchange.status == 200 and _response_in(exchange.reply).get("status") not in _UNFINISHED
-            if not (is_over and (call := self._in_background.pop(exchange.asks_after, None))):
+            if not is_over or exchange.asks_after not in self._in_background:
                 return None
+            call = self._in_background.pop(exchange.asks_after)
             exchange = dataclasses.replace(call, reply=exchange.reply, end_unix_ns=exchange.end_unix_ns)
         line: dict[str, Any] = {VERSION_KEY: VERSION, "recorder": self._recorder} | _fields(exchange)
         if line["finish_reason"] == "queued" and line["response_id"]:
             self._in_background[line["response_id"]] = exchange
             if len(self._in_background) > _MOST_IN_BACKGROUND:
-                del self._in_background[next(iter(self._in_background))]
+                oldest = next(iter(self._in_background))
+                del self._in_background[oldest]
         return f"{json.dumps(line)}\n".encode()
 
 
@@ -191,12 +193,12 @@ def _without_cookies(request: dict[str, Any], headers: Mapping[str, str]) -> dic
 def _hiding(fields: dict[str, Any], secrets: list[str]) -> dict[str, Any]:
     if not secrets:
         return fields
-    spelled = hidden = json.dumps(fields)
-    for secret in spellings_of(secrets):
-        hidden = hidden.replace(secret, HIDDEN)
+    spelled = json.dumps(fields)
+    hidden = scrubbed(spelled, spellings_of(secrets))
     if hidden == spelled:
         return fields
-    if (rest := _object_in(hidden.encode())) is None:
+    rest = _object_in(hidden.encode())
+    if rest is None:
         raise ValueError("it holds a credential that cannot be taken out")
     return rest
 

@@ -16,7 +16,7 @@ from replay.record.recording import Recording
 from replay.wire import APIS, Api
 from replay.wire.target import Target
 
-LONGEST_HEADER = 1 << 17
+LONGEST_HEADER = 1 << 17  # far above what servers take, so that the proxy is never the one to refuse
 _OF_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "host", "expect"}
 _OF_ONE_HOP |= {"proxy-authorization", "proxy-authenticate", "proxy-connection"}
 _SENT_WHOLE_BYTES = 1 << 20  # a larger body is passed on while it comes
@@ -64,7 +64,8 @@ class Proxy:
 
     async def _relay(self, request: web.BaseRequest, exchange: RecordedExchange | None) -> web.StreamResponse:
         headers = _end_to_end(request.headers)
-        if (login := self._upstream.headers.get("Authorization")) and "Authorization" not in request.headers:
+        login = self._upstream.headers.get("Authorization")
+        if login and "Authorization" not in request.headers:
             headers.append(("Authorization", login))  # from the URL
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -102,9 +103,8 @@ class Proxy:
 
     def _url_for(self, request: web.BaseRequest) -> URL:
         """The application's new base URL may be ours alone, ours with /v1, or ours with the upstream's path."""
-        path, _, query = (request.raw_path if request.raw_path[:1] == "/" else request.rel_url.raw_path_qs).partition(
-            "?"
-        )
+        target = request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs
+        path, _, query = target.partition("?")
         if not f"{path}/".startswith(f"{self._base}/"):
             path = self._upstream.prefix + path.removeprefix("/v1") if path.startswith("/v1/") else self._base + path
         query = "&".join(filter(None, (self._upstream.query, query)))

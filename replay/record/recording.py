@@ -24,9 +24,8 @@ class Recording:
         self.failure: str | None = None  # why writing has stopped
         self._path, self._notify, self._file = path, notify, _open(path)
         self._lines = Lines()
-        self._waiting: queue.SimpleQueue[RecordedExchange | str | None] = (
-            queue.SimpleQueue()
-        )  # a call, or why it is left out
+        # Each is a call, or why one is left out, or None at the end.
+        self._waiting: queue.SimpleQueue[RecordedExchange | str | None] = queue.SimpleQueue()
         self._bytes_added = self._bytes_done = 0  # each is changed by one thread only
         self._thread = threading.Thread(target=self._write_all, daemon=True)
         self._thread.start()
@@ -70,17 +69,20 @@ class Recording:
         try:
             while written < len(line):
                 written += os.write(self._file, line[written:])
-            self.calls += not exchange.asks_after
+            if not exchange.asks_after:  # whose line only completes an earlier one
+                self.calls += 1
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._file, os.fstat(self._file).st_size - written)
-            self.left_out[self._stop(f"{self._path} cannot be written ({error.strerror})")] += 1
+            failure = self._stop(f"{self._path} cannot be written ({error.strerror})")
+            self.left_out[failure] += 1
 
     def _check_the_file(self) -> None:
         """A file that was deleted can still be written, and nobody could read it."""
         if not self.failure and _is_deleted(self._file):
             failure = self._stop(f"{self._path} was deleted or replaced")
-            self.left_out.update({failure: self.calls} if self.calls else {})
+            if self.calls:
+                self.left_out[failure] += self.calls
             self.calls = 0
 
     def _stop(self, failure: str) -> str:

@@ -33,7 +33,7 @@ def record(
         address, port, *_ = listener.getsockname()
         if upstream.port == port and upstream.host in (host, address, "localhost", "127.0.0.1", "0.0.0.0"):
             raise InputError(f"{upstream.origin} is the recorder's own address. Pass another {setting('port')}.")
-        own_url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        own_url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         raise_file_limit()
         sys.setswitchinterval(0.0002)  # the longest that the thread which writes can keep a token waiting
         gc.freeze()

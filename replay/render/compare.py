@@ -38,7 +38,8 @@ def compare_view(comparison: Comparison, with_charts: bool = False) -> View:
         blocks.append(_points_table(comparison))
     if with_charts and not comparison.leads_with_trend:
         legend = "Each line is a configuration, and each point a load, labelled with its users or its rate."
-        legend += " A hollow point did not meet the SLO." if goal else ""
+        if goal:
+            legend += " A hollow point did not meet the SLO."
         legend += " On the grey frontier, no other point is both quicker for a user and does more with a GPU."
         blocks.insert(1, compare_plots.bars(comparison))
         blocks.append(Section("Speed and throughput", [Row(compare_plots.curves(comparison))], legend))
@@ -58,7 +59,8 @@ def conclusion(comparison: Comparison) -> str:
     is_series = comparison.leads_with_trend
     broken = [*dict.fromkeys(x.name for x in comparison.points if Code.BROKEN_REPLIES in x.spoiled.values())]
     sentences = [f"{listed(broken)} gave clearly more broken replies, and cannot win."] if broken else []
-    sentences += [] if is_series else _choice(comparison)
+    if not is_series:
+        sentences += _choice(comparison)
     sentences += [_trend_sentence(trend, comparison) for trend in comparison.trends if trend.steps or is_series]
     deciding = comparison.points if is_series else comparison.ranking[:2] or comparison.points
     if warnings_in(comparison.differences) or any(warnings_in(point.audit.findings) for point in deciding):
@@ -162,9 +164,8 @@ def _points_table(comparison: Comparison) -> Table:
     text_columns = tuple(index for index, name in enumerate(columns) if name not in figures)
     rows = list(map(list, zip(*columns.values(), strict=True)))
     per_million = [name for name in ("cost", "Wh") if name in columns]
-    cost = (
-        f", and {listed(per_million)} {'are' if per_million[1:] else 'is'} per million of them" if per_million else ""
-    )
+    verb = "are" if len(per_million) > 1 else "is"
+    cost = f", and {listed(per_million)} {verb} per million of them" if per_million else ""
     caption = f"Tokens are {comparison.tokens} tokens in the steady window{cost}. {slow.latency.label} is in ms."
     return Table("", list(columns), rows, text_columns, f"{caption} {WEAK_NOTE}" if weak else caption)
 

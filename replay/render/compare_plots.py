@@ -82,26 +82,23 @@ def _curves(title: str, comparison: Comparison, x: tuple[str, Figure], y: tuple[
 def bars(comparison: Comparison) -> Plot:
     ranking, colours = comparison.ranking, _colours(comparison)
     priced = any(point.cost_per_million_tokens for point in ranking)
+
+    def figure(point: Point) -> str:
+        cost = point.cost_per_million_tokens
+        return price(cost) if cost else number(point.tokens_per_s_per_gpu)
+
     bars = {
         "type": "bar",
         "orientation": "h",
         "y": [plain_label(point.name) for point in ranking],
         "x": [point.cost_per_million_tokens or point.tokens_per_s_per_gpu for point in ranking],
-        "text": [
-            price(point.cost_per_million_tokens)
-            if point.cost_per_million_tokens
-            else number(point.tokens_per_s_per_gpu)
-            for point in ranking
-        ],
+        "text": [figure(point) for point in ranking],
         "marker": {"color": [colours[point.name] for point in ranking]},
         "textfont": {"color": "white"},
         "hoverinfo": "skip",
     }
-    title = (
-        f"Cost per million {comparison.tokens} tokens"
-        if priced
-        else f"{comparison.tokens.capitalize()} tokens/s per GPU"
-    )
+    unit = f"{comparison.tokens} tokens"
+    title = f"Cost per million {unit}" if priced else f"{unit.capitalize()}/s per GPU"
     layout = {"yaxis": {"autorange": "reversed", "type": "category"}, "xaxis": {"rangemode": "tozero"}}
     return Plot(title, [bars] if ranking else [], layout, height=50 + 34 * len(ranking))
 

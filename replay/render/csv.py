@@ -31,6 +31,7 @@ CSV_COLUMNS = (
     *(f"{name}_ns" for name in (*_TIMES, *_SERVER_TIMES)),
 )
 _LATENCIES = (Latency.WAIT, Latency.LAG, Latency.TTFT, Latency.TTFA, Latency.TPOT, Latency.E2E)
+_FORMULA_STARTS = "=+-@.\uff1d\uff0b\uff0d\uff20"  # and the full-width forms of the first four
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel reads UTF-8 as a local code page
 
 
@@ -82,5 +83,5 @@ def as_text(value: str) -> str:
     """An apostrophe keeps a spreadsheet from taking text for a formula, a number, a date or a truth value."""
     text = printable(value)
     start = text.lstrip()[:1]
-    risky = start and (start in "=+-@.\uff1d\uff0b\uff0d\uff20" or start.isdigit() or text.lower() in ("true", "false"))
+    risky = start and (start in _FORMULA_STARTS or start.isdigit() or text.lower() in ("true", "false"))
     return f"'{text}" if risky or text.startswith(("\t", "\n")) else text

@@ -150,26 +150,28 @@ def conclusion(diff: Diff) -> str:
 def _claims(diff: Diff) -> Iterator[str]:
     """Without repeats, they are about those runs, and not about the servers."""
     repeated = diff.method is Method.WELCH
-    these = f"these {'two ' if len(diff.a.runs) == len(diff.b.runs) == 1 else ''}runs"
+    these = "these two runs" if len(diff.a.runs) == len(diff.b.runs) == 1 else "these runs"
     headline = {metric: each for metric, each in diff.metrics.items() if each.headline}
     clear = [metric.label for metric, each in diff.telling.items() if each.verdict is not Verdict.UNCLEAR]
     excused = [metric.label for metric, each in headline.items() if each.reason is Reason.CLIENT]
     spoiled = [metric.quantity.label for metric, each in headline.items() if each.is_spoiled]
     happened = _with_changes({metric: each for metric, each in headline.items() if each.reason is Reason.ONE_RUN})
-    claims = [
-        f"{verdict} in {moved}"
-        for verdict in (Verdict.WORSE, Verdict.BETTER)
-        if (moved := _with_changes({metric: each for metric, each in headline.items() if each.verdict is verdict}))
-    ]
+    claims = []
+    for verdict in Verdict.WORSE, Verdict.BETTER:
+        moved = {metric: each for metric, each in headline.items() if each.verdict is verdict}
+        if moved:
+            claims.append(f"{verdict} in {_with_changes(moved)}")
     if claims:
-        yield f"{'B is' if repeated else f'In {these}, B was'} {', but '.join(claims)}."
+        subject = "B is" if repeated else f"In {these}, B was"
+        yield f"{subject} {', but '.join(claims)}."
     elif all(each.low is None for each in headline.values()) and not spoiled:
         yield f"There is too little to tell: a verdict needs {FEWEST_ROWS} requests that succeeded on both sides."
         return
     elif happened:
         yield f"In {these}, B differed in {happened}."
     elif clear:  # or the table would contradict this sentence
-        yield f"No headline metric clearly differs{'' if repeated else f' in {these}'}, but see {listed(clear[:3])}."
+        where = "" if repeated else f" in {these}"
+        yield f"No headline metric clearly differs{where}, but see {listed(clear[:3])}."
     elif not excused and not spoiled:
         yield f"There is no clear difference between {'A and B' if repeated else these}."
     yield from _tasks_claim(diff)
@@ -186,7 +188,8 @@ def _claims(diff: Diff) -> Iterator[str]:
 def _why_slower(diff: Diff) -> Iterator[str]:
     if not diff.why:
         for side, other in (diff.a, diff.b), (diff.b, diff.a):
-            if (preemptions := side.server_account.preemptions) and other.server_account.preemptions == 0:
+            preemptions = side.server_account.preemptions
+            if preemptions and other.server_account.preemptions == 0:
                 yield f"Only {side.label} ran out of KV cache, and preempted {counted(preemptions, 'request')}."
         return
     slower, other = (diff.a, diff.b) if diff.why.slower == diff.a.name else (diff.b, diff.a)
@@ -218,6 +221,7 @@ def _with_changes(changes: dict[Metric, Change]) -> str:
 
 
 def _tasks_claim(diff: Diff) -> Iterator[str]:
+    """How much sooner or later conversations finish, and in which of their parts."""
     each = diff.metrics[LatencyMetric("mean", Latency.SESSION)]
     is_too_few = each.reason is Reason.TOO_FEW and abs(each.change or 0) >= diff.method.least_change
     if not (diff.session_phases_ms and each.change and (_moved(each) or is_too_few)):
@@ -288,7 +292,8 @@ def checks_of(diff: Diff) -> list[Check]:
 
 def error_check(diff: Diff, tolerated: float) -> Check:
     for side in diff.a, diff.b:
-        if (failed := side.failed / (side.failed + side.completed)) > tolerated:
+        failed = side.failed / (side.failed + side.completed)
+        if failed > tolerated:
             said = f"{failed:.1%} of the requests of {side.path} failed, over --max-error-rate."
             return Check("error rate", CaseOutcome.FAILED, said)
     return Check("error rate", CaseOutcome.PASSED)
@@ -347,8 +352,8 @@ def _facts(diff: Diff) -> dict[str, str]:
         if line := faults_line(side.audit.output_faults):
             lines[f"Broken {side.label}"] = line
     lines |= {f"SLO {side.label}": standing_words(side.slo_limits) for side in (diff.a, diff.b) if side.slo_limits}
-    if (pairs := diff.pairs) and pairs.outputs_compared:
-        lines["Outputs"] = f"{pairs.outputs_differ:,} of {pairs.outputs_compared:,} differ"
+    if diff.pairs and diff.pairs.outputs_compared:
+        lines["Outputs"] = f"{diff.pairs.outputs_differ:,} of {diff.pairs.outputs_compared:,} differ"
     return lines
 
 

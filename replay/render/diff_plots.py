@@ -36,7 +36,7 @@ def changes(metrics: Mapping[Metric, Change], too_small: tuple[float, float]) ->
         low, high = (middle if end is None else place(end) for end in (metric.low, metric.high))
         bars = {"array": [high - middle], "arrayminus": [middle - low], "color": colour, "width": 0, "thickness": 2}
         data.append(
-            {"x": [middle], "y": [key.label + WEAK * metric.weak], "mode": "markers", "error_x": bars}
+            {"x": [middle], "y": [key.label + (WEAK if metric.weak else "")], "mode": "markers", "error_x": bars}
             | {"marker": {"color": colour, "size": 9}, "hoverinfo": "text", "text": change(metric.change)}
         )
     least, most = too_small

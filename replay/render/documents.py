@@ -56,15 +56,13 @@ def _plain(value: Any) -> Any:
 
 @cache
 def _fields(kind: type[msgspec.Struct]) -> list[tuple[str, str, Placement | None]]:
+    """Each field's attribute, its key in JSON, and its mark if it has one."""
     hints = get_type_hints(kind, include_extras=True)
-    return [
-        (
-            field.name,
-            field.encode_name,
-            next((x for x in get_args(hints[field.name]) if isinstance(x, Placement)), None),
-        )
-        for field in msgspec.structs.fields(kind)
-    ]
+    fields = []
+    for field in msgspec.structs.fields(kind):
+        placement = next((mark for mark in get_args(hints[field.name]) if isinstance(mark, Placement)), None)
+        fields.append((field.name, field.encode_name, placement))
+    return fields
 
 
 def _words(document: msgspec.Struct) -> Json:

@@ -21,9 +21,9 @@ _MEANINGS = {
     Cause.CLIENT: "delay in the client",
     Cause.UNEXPLAINED: "nothing that the client can see",
 }
-_LISTED = 10
+_LISTED = 10  # culprits: as many as fit on a screen. The JSON has all
 _LONG_QUEUE_MS, _MOST_OF_TTFT = 50, 0.5  # a request waits for the server's next step even where nobody queues
-_WIDE = 1.3  # the largest size that fits, over the smallest
+_WIDE = 1.3  # the largest size that fits, over the smallest: beyond this, one figure would claim too much
 
 
 def explain_view(found: Explanation, with_charts: bool = False) -> View:
@@ -81,12 +81,17 @@ def _inferred_tail(found: Explanation) -> str:
 
 
 def culprits_conclusion(found: Explanation) -> str:
-    if not (culprits := found.culprit_details):
+    culprits = found.culprit_details
+    if not culprits:
         return ""
-    least, most = (_rounded(pick(each.uncached_tokens for each in culprits), 2) for pick in (min, max))
+    lengths = [each.uncached_tokens for each in culprits]
+    least, most = _rounded(min(lengths), 2), _rounded(max(lengths), 2)
     length = f"about {most:,}" if least == most else f"{least:,} to {most:,}"
-    harms = [f"delayed {counted(found.delayed_requests, 'other')}"] if found.delayed_requests else []
-    harms += [f"stalled {counted(found.stalled_streams, 'stream')}"] if found.stalled_streams else []
+    harms = []
+    if found.delayed_requests:
+        harms.append(f"delayed {counted(found.delayed_requests, 'other')}")
+    if found.stalled_streams:
+        harms.append(f"stalled {counted(found.stalled_streams, 'stream')}")
     names = listed([_name(each.request) for each in culprits])
     said = f"{counted(len(culprits), 'prompt')} of {length} uncached tokens ({names}) {' and '.join(harms)}."
     them = "them" if len(culprits) > 1 else "it"
@@ -187,10 +192,11 @@ def _tail_blocks(found: Explanation, with_charts: bool) -> list[Block]:
     slowest = [[_name(x.request), f"{x.ttft_ms:,.0f}", f"{x.input_tokens:,}", reason(x)] for x in found.slowest]
     more = len(found.culprit_details) - _LISTED
     title = "Where the tail's extra TTFT went"
+    shares: Block = Table(title, ["cause", "share", ""], causes, (0, 2), caption)
+    if with_charts:
+        shares = Row([explain_plots.shares(found, _MEANINGS, title, caption), explain_plots.over_time(found)])
     return [
-        Row([explain_plots.shares(found, _MEANINGS, title, caption), explain_plots.over_time(found)])
-        if with_charts
-        else Table(title, ["cause", "share", ""], causes, (0, 2), caption),
+        shares,
         Table(
             "Culprits, worst first",
             ["request", "sent at, s", "uncached tokens", "prefill, ms", "others delayed", "streams stalled"],

@@ -1,5 +1,6 @@
 """The charts of an explanation."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -34,8 +35,9 @@ def over_time(found: Explanation) -> Plot:
     groups = [("not slow", "#b9c1cd"), *((cause.replace("_", " "), colour) for cause, colour in _COLOURS.items())]
     hover, data, shown = "request %{customdata}: %{y:,.0f} ms", [], 0
     for index, (name, colour) in enumerate(groups, -1):
-        if len(at := np.flatnonzero(causes == index)):
-            at = at[:: -(-len(at) // _MOST_POINTS)]
+        at = np.flatnonzero(causes == index)
+        if len(at):
+            at = at[:: math.ceil(len(at) / _MOST_POINTS)]
             data.append(points_of(name, due_s[at], felt[at], colour, ids[at], hover))
             shown += len(at)
     caption = "Each point is a request. A slow one has the colour of its main cause." if found.tail else ""
@@ -44,7 +46,8 @@ def over_time(found: Explanation) -> Plot:
         at = at[causes[at] >= 0]
         ring = {"symbol": "circle-open", "size": 14, "color": RED, "line": {"width": 1.5}}
         data.append(points_of("culprit", due_s[at], felt[at], RED, ids[at], hover) | {"marker": ring})
-    caption += f" A sample: {shown:,} of {len(run):,} requests." if shown < len(run) else ""
+    if shown < len(run):
+        caption += f" A sample: {shown:,} of {len(run):,} requests."
     layout = {"xaxis": axis_of("seconds from the start"), "yaxis": axis_of("TTFT, ms", [felt]), "showlegend": True}
     return Plot("TTFT over the run", data, layout, caption, 320)
 

@@ -1,4 +1,8 @@
-"""The words of every finding: what happened, what that does to the figures, and what to do."""
+"""The words of every finding: what happened, what that does to the figures, and what to do.
+
+After the three functions that views call, this is a catalogue in sections by subject. Each kind of finding has one
+entry, which `words` picks by its type. They stand in one file so that their wording can be read side by side.
+"""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +23,7 @@ from replay.render.blocks import Doubt, listed
 from replay.trace.metadata import ClientInfo
 from replay.units import counted
 
-_TARGET_BUSY = 0.5  # of a core, for each worker
+_TARGET_BUSY = 0.5  # of a core, for each worker: a busier one has no time to spare when replies come together
 _LONGER = "Use a longer trace, or --loop with a longer --duration."
 
 
@@ -37,7 +41,8 @@ def doubts_of(findings: Iterable[Finding]) -> list[Doubt]:
     findings = list(findings)
     kinds: dict[tuple[object, ...], list[Finding]] = {}
     for finding in warnings_in(findings) + notes_in(findings):
-        kind = type(finding), finding.is_warning, finding.owner is None and words(finding)
+        own_words = None if finding.owner else words(finding)  # without an owner, only the same words are one
+        kind = type(finding), finding.is_warning, own_words
         kinds.setdefault(kind, []).append(finding)
     doubts = []
     for first, *others in kinds.values():
@@ -68,7 +73,9 @@ def rates(values: Iterable[float]) -> str:
 
 
 def _loads(axis: capacity.Axis, values: Iterable[float]) -> str:
-    return rates(values) if axis is capacity.Axis.RATE else f"concurrency {', '.join(f'{x:g}' for x in values)}"
+    if axis is capacity.Axis.RATE:
+        return rates(values)
+    return "concurrency " + ", ".join(f"{users:g}" for users in values)
 
 
 # What became of the requests.
@@ -144,7 +151,8 @@ def _(found: leaving.KeptGenerating) -> str:
 @words.register
 def _(found: leaving.NotIdle) -> str:
     held = [counted(round(found.requests or 0), "request")]
-    held += [f"{found.kv_cache:.1%} of its KV cache"] if found.kv_cache else []
+    if found.kv_cache:
+        held.append(f"{found.kv_cache:.1%} of its KV cache")
     return (
         f"The server had not come back to idle {found.waited_s:.0f} s after the run: it still held {listed(held)}. "
         "Unless it has other traffic, it does not let go of requests whose users leave. See its log."

@@ -44,6 +44,7 @@ def request_lines(run: Run, request_id: int, replies: Mapping[int, str | None]) 
     times = {latency.label: float(request.latency(latency)[0]) for latency in shown}
     if request.tells_queue[0]:
         times["in the server's queue"] = float(request.server_queue[0])
+    failure = "its user left" if request.cancelled[0] else "it did not succeed"
     facts = {
         "Slowest in pass": str(pass_number) if len(rows) > 1 else None,
         "X-Request-Id": x_request_id,
@@ -52,7 +53,7 @@ def request_lines(run: Run, request_id: int, replies: Mapping[int, str | None]) 
         "Served by": ", ".join(filter(None, (run.names[x][getattr(request, x)[0]] for x in ("url", "replica")))),
         "Times, ms": ", ".join(f"{name} {number(ms)}" for name, ms in times.items() if not math.isnan(ms)),
         "Attempts": f"{request.retries[0] + 1:.0f}" if request.retries[0] else None,
-        "Outcome": "ok" if request.ok[0] else "its user left" if request.cancelled[0] else "it did not succeed",
+        "Outcome": "ok" if request.ok[0] else failure,
         "Fault": run.names["output_fault"][request.fault[0]],
         "Reply": replies.get(pass_number),
     }

@@ -22,7 +22,8 @@ def _paragraphs(blocks: Sequence[Block]) -> Iterator[str]:
             case Facts():
                 yield "\n".join(f"- **{plain(label)}:** {plain(text)}" for label, text in block.lines.items())
             case Table():
-                yield from [f"**{plain(block.title)}**"] if block.title else []
+                if block.title:
+                    yield f"**{plain(block.title)}**"
                 yield _table(block)
             case Section():
                 yield f"<details><summary>{plain(block.heading)}</summary>"

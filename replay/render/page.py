@@ -74,13 +74,15 @@ def _plot(plot: Plot) -> str:
 
 
 def _table(table: Table) -> str:
+    def style_of(index: int, cell: str) -> str:
+        styles = ["text"] if index in table.text_columns else []
+        verdict = cell.partition(" (")[0]  # which a reason may follow
+        if verdict in _COLOURED:
+            styles.append(verdict)
+        return " ".join(styles)
+
     def line(name: str, cells: list[str]) -> str:
-        verdicts = (cell.partition(" (")[0] for cell in cells)  # which a reason may follow
-        styles = [
-            f"{'text' * (index in table.text_columns)} {verdict * (verdict in _COLOURED)}".strip()
-            for index, verdict in enumerate(verdicts)
-        ]
-        return _tag("tr", "".join(map(_text, [name] * len(cells), cells, styles)))
+        return _tag("tr", "".join(_text(name, cell, style_of(index, cell)) for index, cell in enumerate(cells)))
 
     return _tag("table", line("th", table.header) + "".join(line("td", cells) for cells in table.rows))
 

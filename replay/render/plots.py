@@ -17,6 +17,7 @@ BLUE, ORANGE, GREY, RED, GREEN = "#2f6fde", "#e8850c", "#8a94a3", "#d23b3b", "#1
 PALETTE = (BLUE, ORANGE, GREEN, "#8e55d1", "#12a3b4", "#c94f9c", "#8a6d3b")
 DISTRIBUTIONS = "The share of values at or below each latency: further left is quicker."
 FIRST_RUN = "Of the first run only."
+_SQUEEZED_SHARE, _SQUEEZE = 0.4, 12  # so many values in a twelfth of an axis cannot be told apart
 _PANELS = {  # an axis title, then its series and their names: the first is solid, the second dotted
     "in flight": {"in_flight": "in flight"},
     "tokens/s": {"output_throughput": "output tokens/s"},
@@ -215,7 +216,7 @@ def axis_of(title: str, series: Iterable[Any] = ()) -> Json:
     """Logarithmic where a few large values would squeeze the rest into a corner."""
     values = np.concatenate([[], *series])
     values = values[values > 0]
-    if len(values) and values.max() > 12 * np.quantile(values, 0.4):
+    if len(values) and values.max() > _SQUEEZE * np.quantile(values, _SQUEEZED_SHARE):
         decades = np.log10(values.max() / values.min())
         return {
             "title": {"text": f"{title} (log)"},

@@ -49,7 +49,7 @@ _FAULTS = {
 }
 _SESSIONS = "From first send to last token, along the critical path: the chain of calls that each waited for the last."
 _CAUSES = {"patience": "--patience ran out"}  # of retries; the others are statuses
-_MOST_CAUSES = 10
+_MOST_CAUSES = 10  # as many as fit on a screen. The JSON has the rest
 _NOTABLE_GAIN = 0.001  # a hit rate is shown to a tenth of a point
 _NOTABLE_WAIT_MS = 5  # a shorter one is the client's jitter
 
@@ -130,7 +130,8 @@ def describe(path: str, runs: int, settings: Settings) -> str:
         load.max_in_flight and f"max in flight {load.max_in_flight}",
         load.duration_s and f"{'looped for' if load.loop else 'duration'} {load.duration_s:g} s",
     ]
-    return with_urls(f"{path} ({known})" if (known := ", ".join(fact for fact in facts if fact)) else path)
+    known = ", ".join(fact for fact in facts if fact)
+    return with_urls(f"{path} ({known})" if known else path)
 
 
 def labels_of(settings: Settings) -> str:
@@ -174,7 +175,8 @@ def _facts(report: Report) -> dict[str, str]:
     lines["Tokens"] = f"{tokens}, {figures.total_output_tokens:,} out" if generates else tokens
     if figures.cache_hit_rate is not None or (generates and figures.ideal_cache_hit_rate):
         lines["Cache"] = cache_line(figures.cache_hit_rate, figures.ideal_cache_hit_rate, report.audit.cache)
-        if (live := report.live_cache_hit_rate) and live - (figures.ideal_cache_hit_rate or 0) >= _NOTABLE_GAIN:
+        live = report.live_cache_hit_rate
+        if live and live - (figures.ideal_cache_hit_rate or 0) >= _NOTABLE_GAIN:
             lines["Cache"] += f"; up to {percent(live)} with --history live"
     if line := account_line(report.server_account):
         lines["Server"] = line
@@ -202,10 +204,10 @@ def _throughput(figures: Figures, generates: bool) -> str:
 
 def _attempts(audit: Audit) -> str:
     requests = max(audit.attempts - sum(audit.retry_causes.values()), 1)
-    causes = (
-        f"{count:,} after {'HTTP ' * cause.isdigit()}{_CAUSES.get(cause, cause)}"
-        for cause, count in audit.retry_causes.items()
-    )
+    causes = []
+    for cause, count in audit.retry_causes.items():
+        why = f"HTTP {cause}" if cause.isdigit() else _CAUSES.get(cause, cause)
+        causes.append(f"{count:,} after {why}")
     return f"{number(audit.attempts / requests)} a request. Retries: {', '.join(causes)}"
 
 
@@ -215,7 +217,9 @@ def _steady(steady: Steady, generates: bool) -> str:
 
 def cache_line(hit: float | None, ideal: float | None, state: CacheState) -> str:
     found = "hit rate not reported" if hit is None else f"{percent(hit)} of prompt tokens hit"
-    return f"{found}{'' if ideal is None else f' (ideal {percent(ideal)})'}{_CACHE_STATES[state]}"
+    if ideal is not None:
+        found += f" (ideal {percent(ideal)})"
+    return found + _CACHE_STATES[state]
 
 
 def faults_line(faults: Mapping[OutputFault, int] | None) -> str:

@@ -33,13 +33,17 @@ def assumptions(comparison: Comparison, target: TargetLoad) -> Iterator[str]:
 
 def replicas_table(comparison: Comparison) -> Table:
     priced = any(each.cost_per_hour for each in comparison.sizings.values())
-    rows = [
-        [name, _amount(each.load_per_replica), _amount(each.replicas_needed), _amount(each.gpus_needed)]
-        + [_amount(each.cost_per_hour)] * priced
-        for name, each in comparison.sizings.items()
-    ]
     load = "users" if comparison.target_users else "requests/s"
-    return Table("", ["name", f"{load} each", "replicas", "GPUs", *["cost an hour"] * priced], rows)
+    header = ["name", f"{load} each", "replicas", "GPUs"]
+    if priced:
+        header.append("cost an hour")
+    rows = []
+    for name, each in comparison.sizings.items():
+        amounts = [each.load_per_replica, each.replicas_needed, each.gpus_needed]
+        if priced:
+            amounts.append(each.cost_per_hour)
+        rows.append([name, *map(_amount, amounts)])
+    return Table("", header, rows)
 
 
 def _load(target: TargetLoad, load: float) -> str:
@@ -47,13 +51,14 @@ def _load(target: TargetLoad, load: float) -> str:
 
 
 def _replicas(sizing: Sizing, target: TargetLoad) -> str:
-    return f"{'at least ' * _is_a_bound(sizing, target)}{counted(sizing.replicas_needed or 0, 'replica')}"
+    replicas = counted(sizing.replicas_needed or 0, "replica")
+    return f"at least {replicas}" if _is_a_bound(sizing, target) else replicas
 
 
 def _bill(sizing: Sizing, comparison: Comparison) -> str:
     if not (comparison.gpus_known or sizing.cost_per_hour):
         return ""
-    gpus = f", {_amount(sizing.gpus_needed)} GPU{'s' * (sizing.gpus_needed != 1)}"
+    gpus = ", 1 GPU" if sizing.gpus_needed == 1 else f", {_amount(sizing.gpus_needed)} GPUs"
     return f"{gpus}, at {_amount(sizing.cost_per_hour)} an hour" if sizing.cost_per_hour else gpus
 
 

@@ -67,8 +67,10 @@ def recovery_line(lapse: Lapse) -> str:
     began = f"SLO first missed at {number(lapse.first_missed_s)} s"
     spike = None if lapse.spike_ended_s is None else f"the spike ended at {number(lapse.spike_ended_s)} s"
     if lapse.recovery_s is None:
-        return f"{began}, and not met again by the end of the run{f', though {spike}' if spike else ''}"
-    return f"{began}, and met again {number(lapse.recovery_s)} s {f'after {spike}' if spike else 'later'}"
+        though = f", though {spike}" if spike else ""
+        return f"{began}, and not met again by the end of the run{though}"
+    when = f"after {spike}" if spike else "later"
+    return f"{began}, and met again {number(lapse.recovery_s)} s {when}"
 
 
 def _attainment(part: Slice) -> float | None:

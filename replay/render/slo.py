@@ -33,7 +33,8 @@ def _words(standing: Standing) -> str:
     if not standing.limits.limits:
         return f"{percent(standing.attainment)} succeeded"
     if not standing.clause.percentile:
-        return f"{percent(standing.attainment)}{f' of {standing.tag}' if standing.tag else ''} met {standing.limits}"
+        of_tag = f" of {standing.tag}" if standing.tag else ""
+        return f"{percent(standing.attainment)}{of_tag} met {standing.limits}"
     value = "too many failed" if standing.value_ms is None else f"{number(standing.value_ms)} ms"
     return f"{standing.limits} was {'met' if standing.met else 'missed'} ({value})"
 

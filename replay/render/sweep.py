@@ -86,9 +86,10 @@ def _throughput_conclusion(sweep: Sweep) -> str:
     top = sweep.steps[sweep.best].report.steady_value(sweep.tokens)
     sentences = [f"The highest steady throughput was {top:,.0f} {unit}, at {sweep.axis} {sweep.best:g}."]
     from_best = {load: step.report for load, step in sweep.steps.items() if load >= sweep.best}
-    if late := [
-        f"{x:g}" for x, each in from_best.items() if each.audit.client_disturbed or each.audit.client_lost_load
-    ]:
+    late = [
+        f"{load:g}" for load, each in from_best.items() if each.audit.client_disturbed or each.audit.client_lost_load
+    ]
+    if late:
         sentences.append(f"The client lagged at {', '.join(late)}, so the server may do more.")
     if thin := [f"{load:g}" for load, each in from_best.items() if not each.steady]:
         sentences.append(f"At {', '.join(thin)} the run was too short for a steady window, and the server may do more.")

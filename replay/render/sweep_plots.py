@@ -25,9 +25,8 @@ def latency_curves(sweep: Sweep) -> list[Plot]:
         median, p99 = (_values(sweep, LatencyMetric(name, latency)) for name in ("median", "p99"))
         if not (any(median) and any(x)):
             continue
-        y_axis = axis_of("ms", [np.array([*median, *p99, *(limit.ms for limit in limits)], float)]) | {
-            "rangemode": "tozero"
-        }
+        drawn = np.array([*median, *p99, *(limit.ms for limit in limits)], float)
+        y_axis = axis_of("ms", [drawn]) | {"rangemode": "tozero"}
         layout = {"xaxis": x_axis, "yaxis": y_axis}
         texts, places = apart(loads, x * 2, p99 + median, layout, (230, 190), first)
         labels: Json = {"text": texts, "textposition": places, "cliponaxis": False}
@@ -51,9 +50,8 @@ def load_curves(sweep: Sweep) -> list[Plot]:
     met = [line_of("met the SLO", x, shares, BLUE, mode="lines+markers"), _limit("target", x, sweep.attainment)]
     plots = [Plot("Throughput and goodput", done, {"xaxis": x_axis, "yaxis": axis_of("requests/s")})]
     if not any(limit.percentile for limit in sweep.goal.slo.limits):  # which each have a target of their own
-        plots += [
-            Plot("SLO attainment", met, {"xaxis": x_axis, "yaxis": {"tickformat": ".0%", "range": [-0.03, 1.05]}})
-        ]
+        y_axis = {"tickformat": ".0%", "range": [-0.03, 1.05]}
+        plots.append(Plot("SLO attainment", met, {"xaxis": x_axis, "yaxis": y_axis}))
     return plots
 
 

@@ -34,7 +34,7 @@ _UNCHECKED = {
     Unchecked.NO_PRESSURE: "Nothing was pushed out of the cache, so eviction was not checked. Raise --pressure.",
     Unchecked.MANY_FAILED: "Over a tenth of the requests failed, and went unchecked. Lower --concurrency.",
 }
-_SHOWN_CHARACTERS = 400
+_SHOWN_CHARACTERS = 400  # of a reply: enough to see damage, with two side by side on a screen
 
 
 def verify_view(found: Verification, subject: str, with_text: bool = True) -> View:

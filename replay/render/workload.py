@@ -8,7 +8,8 @@ from replay.analyze.workload import Bin, Workload
 from replay.render.blocks import Block, Facts, Table, Text, View, number, percent
 from replay.render.findings import doubts_of
 
-_BAR_WIDTH, _CHART_WIDTH, _CHART_HEIGHT, _MOST_LABELS = 30, 60, 5, 8
+_BAR_WIDTH, _CHART_WIDTH, _CHART_HEIGHT, _MOST_LABELS = 30, 60, 5, 8  # so that all fits 80 columns
+# Rows of the cache's curve, which is left out where even an endless cache would hit less than this.
 _MOST_SIZES, _LEAST_HIT_RATE = 12, 0.005
 _STATISTICS = ("min", "mean", "median", "p90", "p99", "max")
 
@@ -36,16 +37,16 @@ def _facts(workload: Workload) -> dict[str, str]:
     inputs, longest, reuse = workload.total_input_tokens, workload.longest_request_tokens, workload.prefix_reuse
     tools = f" and {workload.total_tool_tokens:,} of tools" if workload.total_tool_tokens else ""
     agents, cache = workload.sub_agents, workload.asked_cache
+    tokens_in = "unknown" if inputs is None else f"{inputs:,}"
+    hit_rate = f"{percent(cache.cache_hit_rate)} with a cache of {cache.cache_tokens:,} tokens" if cache else ""
     facts = {
         "Requests": f"{requests:,}" + (f" in {conversations:,} conversations" if conversations < requests else ""),
         "Sub-agents": f"{agents:,}, which make {workload.sub_agent_requests:,} of the requests" if agents else "",
-        "Tokens": f"{'unknown' if inputs is None else f'{inputs:,}'} in{tools}, {workload.total_output_tokens:,} out",
+        "Tokens": f"{tokens_in} in{tools}, {workload.total_output_tokens:,} out",
         "Context needed": "unknown" if longest is None else f"{longest:,} tokens and the chat template's",
         "Arrivals": f"{workload.rate:,.4g} a second over {span_s:,.3f} s" if span_s else "all due at once",
         "Prefix reuse": "unknown" if reuse is None else f"{percent(reuse)} of input tokens, with an unbounded cache",
-        "Cache hit rate": f"{percent(cache.cache_hit_rate)} with a cache of {cache.cache_tokens:,} tokens"
-        if cache
-        else "",
+        "Cache hit rate": hit_rate,
         "Tags": _counted(workload.tags),
         "Models": _counted(workload.models),
         "Tokenizer": workload.tokenizer or "not recorded",
@@ -85,9 +86,10 @@ def _cache_curve(workload: Workload, block: str) -> Table:
 def _chart(rates: list[float], span_s: float, levels: str) -> list[str]:
     steps, width, peak = len(levels) - 1, _CHART_WIDTH // len(rates), max(rates)
     heights = [math.ceil(rate / peak * _CHART_HEIGHT * steps) for rate in rates]
-    lines = []
+    labels, lines = {0: "0", _CHART_HEIGHT - 1: f"{peak:,.4g}"}, []
     for row in reversed(range(_CHART_HEIGHT)):
-        label = f"{peak:,.4g}" if row == _CHART_HEIGHT - 1 else "" if row else "0"
+        label = labels.get(row, "")
         cells = "".join(levels[min(steps, max(0, height - row * steps))] * width for height in heights)
         lines.append(f"{label:>9} {cells}")
-    return [*lines, f"{'':>9} 0 s{f'{number(span_s)} s':>{width * len(rates) - 3}}"]
+    time_axis = "0 s" + f"{number(span_s)} s".rjust(width * len(rates) - len("0 s"))
+    return [*lines, f"{'':>9} {time_axis}"]

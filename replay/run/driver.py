@@ -37,10 +37,7 @@ def run(trace: Path, output: Path, settings: Settings, watcher: Watcher, force: 
         journal = stack.enter_context(contextlib.closing(Journal(output, [trace])))
         journal.make_room(force, watcher.notify)
         check_output(output, force)
-        if not file.is_result and (taken := [name for name in file.columns if name not in file.trace_columns]):
-            watcher.notify(f"The result will not carry the trace's column {taken[0]}, since results use that name.")
-        if names := ", ".join(file.secret_fields):
-            watcher.notify(f"The trace's `extra` may hold keys, which are neither sent nor stored, in: {names}.")
+        _say_what_is_left_out(file, watcher.notify)
         setup = prepare_run(file, settings, watcher.notify)
         watched = setup.replicas if settings.server_metrics else []
         metrics = stack.enter_context(contextlib.closing(Watch(watched, setup.metrics_routes, watcher.notify)))
@@ -86,6 +83,15 @@ def run(trace: Path, output: Path, settings: Settings, watcher: Watcher, force: 
         return Finished(_finish(file, journal, force, watcher), stop)
 
 
+def _say_what_is_left_out(trace: TraceFile, notify: Callable[[str], None]) -> None:
+    taken = [name for name in trace.columns if name not in trace.trace_columns]
+    if taken and not trace.is_result:
+        notify(f"The result will not carry the trace's column {taken[0]}, since results use that name.")
+    if trace.secret_fields:
+        names = ", ".join(trace.secret_fields)
+        notify(f"The trace's `extra` may hold keys, which are neither sent nor stored, in: {names}.")
+
+
 def _finish(trace: TraceFile, journal: Journal, force: bool, watcher: Watcher) -> Path:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)  # there is no sending left for Ctrl-C to stop
@@ -122,11 +128,14 @@ def _unmeasured(coordinator: Coordinator) -> TokenCounts:
 
 
 def _client_figures(coordinator: Coordinator, pool: WorkerPool) -> dict[str, float]:
-    return {
+    figures = {
         "busy": round(max(update.busy for update in coordinator.latest), 3),
         "unstamped_reads": sum(update.unstamped_reads for update in coordinator.latest),
         "clock_uncertainty_ns": pool.clock_uncertainty_ns(),
-    } | ({"skipped_idle_ns": coordinator.skipped_ns} if coordinator.skipped_ns else {})
+    }
+    if coordinator.skipped_ns:
+        figures["skipped_idle_ns"] = coordinator.skipped_ns
+    return figures
 
 
 @contextlib.contextmanager
@@ -154,7 +163,9 @@ def _failure_before_start(stop: Stop | None) -> BaseException:
     assert stop
     if stop.reason is StopReason.INTERRUPTED:
         return KeyboardInterrupt()
-    return (InputError if stop.reason is StopReason.BAD_TRACE else ReplayError)(stop.message)
+    if stop.reason is StopReason.BAD_TRACE:
+        return InputError(stop.message)
+    return ReplayError(stop.message)
 
 
 @contextlib.contextmanager
@@ -167,5 +178,6 @@ def _stopping_on_signals(coordinator: Coordinator) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
             for number in (signal.SIGINT, signal.SIGTERM, *hangup):
-                stack.callback(signal.signal, number, signal.signal(number, stop) or signal.SIG_DFL)
+                earlier_handler = signal.signal(number, stop) or signal.SIG_DFL
+                stack.callback(signal.signal, number, earlier_handler)
         yield

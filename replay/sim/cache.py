@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from itertools import takewhile
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 16  # as vLLM's by default
 
 
 def blocks_of(tokens: Sequence[str], scope: Hashable) -> list[int]:

@@ -14,7 +14,7 @@ from replay.sim.cache import blocks_of
 from replay.sim.reply import ChatWriter, CompletionsWriter, Json, MessagesWriter, ReplyWriter, ResponsesWriter
 from replay.sim.request import HttpRefusal, Output, SimRequest, check_context, decide_output, read_request, tokens_of
 
-MAX_BODY_BYTES = 256 << 20
+MAX_BODY_BYTES = 256 << 20  # room for a long prompt with many images; aiohttp's own limit is 1 MB
 Handler = Callable[[Batcher, SimRequest, web.Request], Awaitable[web.StreamResponse]]
 
 

@@ -29,7 +29,8 @@ async def _serve(settings: SimSettings, host: str, port: int) -> None:
     try:
         await web.TCPSite(runner, host, port, backlog=4096).start()
         address, bound_port, *_ = runner.addresses[0]
-        print(f"http://{f'[{address}]' if ':' in address else address}:{bound_port}", flush=True)
+        shown_host = f"[{address}]" if ":" in address else address
+        print(f"http://{shown_host}:{bound_port}", flush=True)
         await steps
     finally:
         await runner.cleanup()

@@ -14,13 +14,12 @@ from replay.analyze.diff import Diff, diff_results, parse_limits
 from replay.analyze.slo import Slo
 from replay.analyze.standing import require_tags
 from replay.errors import InputError
-from replay.settings import Load, Settings
-from replay.sides import for_each
+from replay.settings import Load, Settings, for_each
 from replay.study.folder import make_folder
 from replay.study.runner import Study
 
 SIDES = ascii_lowercase
-_MOST_RUNS = 1000
+_MOST_RUNS = 1000  # far above real use
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,17 @@ class Rounds:
             raise InputError(f"ab compares 2 to {len(SIDES)} servers. Give --url for each, the baseline first.")
         if not 1 <= self.runs <= _MOST_RUNS:
             raise InputError(f"--runs must be 1 or more, and at most {_MOST_RUNS:,}. Five find a change of about 5%.")
-        parse_limits(self.max_regression, self.slo is not None and bool(Slo.parse(self.slo)))
+        slo = None if self.slo is None else Slo.parse(self.slo)  # both are refused now, not after the runs
+        parse_limits(self.max_regression, has_slo=slo is not None)
 
 
 def turns(sides: int, runs: int) -> list[tuple[int, int]]:
     """Pairs of round and side. Every other round is mirrored (A B, B A), so over two a steady drift cancels."""
-    return [(run, side) for run in range(runs) for side in range(sides)[:: -1 if run % 2 else 1]]
+    pairs = []
+    for run in range(runs):
+        order = reversed(range(sides)) if run % 2 else range(sides)
+        pairs += [(run, side) for side in order]
+    return pairs
 
 
 def sides_of(common: Settings, urls: Sequence[str | Sequence[str]], **own: Sequence[str] | None) -> list[Settings]:
@@ -55,7 +59,7 @@ def sides_of(common: Settings, urls: Sequence[str | Sequence[str]], **own: Seque
 def take_turns(study: Study, rounds: Rounds) -> list[list[Step]]:
     """Makes the runs. Returns those of each side."""
     folders = [study.folder.path / name for name in SIDES[: rounds.sides]]
-    paths = {turn: folders[turn[1]] / f"run-{turn[0] + 1:02}.parquet" for turn in turns(len(folders), rounds.runs)}
+    paths = {(run, side): folders[side] / f"run-{run + 1:02}.parquet" for run, side in turns(rounds.sides, rounds.runs)}
     for folder in folders:
         make_folder(folder)
         _check_strays(study, folder, set(paths.values()))

@@ -41,7 +41,7 @@ class Cutoff:
         expected = max(self._expected(progress.elapsed_s), self._ended + progress.in_flight)
         # A run that was all ramp-up has no steady window, and is judged whole. Its drain would be the longest of all.
         was_all_ramp = min(progress.elapsed_s, self._ramp_ms / 1e3) >= (self._load.duration_s or math.inf)
-        misses = self._missed + self._missed_in_ramp * was_all_ramp
+        misses = self._missed + self._missed_in_ramp if was_all_ramp else self._missed
         if self._load.concurrency and self._ended < CLOSED_LEAST * expected and not was_all_ramp:
             return None
         for share, about, missed in zip(self._shares, self._about, misses, strict=True):
@@ -50,7 +50,7 @@ class Cutoff:
         return None
 
     def _count(self, progress: Progress) -> bool:
-        """Whether there was news."""
+        """Counts the requests that have ended since the last call, and says whether there were any."""
         if not (records := progress.records_by_row()):
             return False
         tags = [self._tags[row % len(self._tags)] for row in records] if self._tags else []

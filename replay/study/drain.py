@@ -8,9 +8,9 @@ from replay.analyze.report import Report
 from replay.run import Route, requests_held
 from replay.trace.outcome import Status
 
-_SHORT_PAUSE_S = 0.5
-_LONGEST_PAUSE_S = 60.0
-_PATIENCE_S = 5.0
+_SHORT_PAUSE_S = 0.5  # for a server that has answered everything to close its connections and free its cache
+_LONGEST_PAUSE_S = 60.0  # most servers drop a request when its client leaves, so a longer pause is likely wasted
+_PATIENCE_S = 5.0  # the least wait for one more request to end, before the rest are taken to be somebody else's
 _POLL_S = 0.1
 
 
@@ -24,7 +24,8 @@ def pause_after(report: Report) -> float:
 
 def drain(route: Route, pause_s: float) -> float:
     """Follows the server's gauges, or without any just pauses. Returns how many requests it still holds."""
-    pause_ends, fewest, give_up = time.monotonic() + pause_s, math.inf, math.inf
+    pause_ends = time.monotonic() + pause_s
+    fewest = give_up = math.inf
     while (held := requests_held(route)) and time.monotonic() < give_up:
         if held < fewest:
             fewest, give_up = held, time.monotonic() + max(_PATIENCE_S, pause_s)

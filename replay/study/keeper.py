@@ -21,14 +21,15 @@ from typing import IO
 import msgspec
 import psutil
 
-from replay.secrets import HIDDEN
+from replay.secrets import scrubbed
 
 NOT_STARTED = 127  # as a shell says of a command that it cannot run
 STOPPING = "replay: stopping the server and its children"  # what follows in the log is no cause of a failure
 _LAST_WORDS_S = 0.2  # for those of a server that has died to reach the log
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER = 36  # from Linux's prctl.h
 _GRACE_S = 20  # vLLM takes some seconds to give its GPUs back
-_LINE_BYTES = 1 << 20
+_LINE_BYTES = 1 << 20  # bounds the memory where a server writes no line breaks
+_POLL_S = 0.05
 
 
 class Order(msgspec.Struct):
@@ -60,10 +61,10 @@ def keep(order: Order, log: IO[bytes]) -> int:
     over.wait()
     copier.join(_LAST_WORDS_S)
     _write(f"\n{STOPPING}\n".encode(), order, log)
-    _end()
+    _end_descendants()
     copier.join(_GRACE_S)
     code = server.wait()
-    return 128 - code if code < 0 else code
+    return 128 - code if code < 0 else code  # as a shell tells of a signal
 
 
 def _signal_after(wait: Callable[[], object], over: threading.Event) -> None:
@@ -77,24 +78,23 @@ def _copy(output: IO[bytes], order: Order, log: IO[bytes]) -> None:
 
 
 def _write(line: bytes, order: Order, log: IO[bytes]) -> None:
-    for secret in order.secrets:
-        line = line.replace(secret.encode(errors="surrogateescape"), HIDDEN.encode())
+    text = scrubbed(line.decode(errors="surrogateescape"), order.secrets)  # bytes that are no UTF-8 pass unchanged
     with contextlib.suppress(OSError):  # a full disk must not block the server on its next line
-        log.write(line)
+        log.write(text.encode(errors="surrogateescape"))
         log.flush()
 
 
-def _end() -> None:
+def _end_descendants() -> None:
     """Asks, waits, and then kills what is left."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         processes = psutil.Process().children(recursive=True)
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
-        for _ in range(_GRACE_S * 20):
+        for _ in range(round(_GRACE_S / _POLL_S)):
             if not any(map(_is_alive, processes)):
                 break
-            time.sleep(0.05)
+            time.sleep(_POLL_S)
 
 
 def _is_alive(process: psutil.Process) -> bool:

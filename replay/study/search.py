@@ -2,14 +2,17 @@
 
 It leaps up until a level fails, since an overloaded run is cut short and shows where the limit is, while a run that is
 far too gentle takes long and shows little. It then tries just under that estimate, and closes in from both sides.
-Rates and users differ only in what an overloaded run shows:
+Rates and users differ only in what an overloaded run shows.
 
-- At a rate, it shows the server's *pace*, which no rate can exceed for long.
-- With users, the queue cannot grow without end. Once the server is full, each further user adds about the same time to
-  every request, so the *strain* (the SLO's figure over its limit) is a line, and the limit is where that crosses 1.
+**At a rate**, it shows the server's *pace*, which no rate can exceed for long. Say that 10 requests/s hold, and the
+leap to 80 fails at a pace of 30. Next is 28.8, just under the pace. If that holds, 31.4 follows, just over it.
 
-For example, 16 users have a strain of 0.2 at 8 requests/s, and 128 a strain of 3.4 at 24 requests/s. The server fills
+**With users**, the queue cannot grow without end. Once the server is full, each further user adds about the same time
+to every request, so the *strain* (the SLO's figure over its limit) is a line, and the limit is where that crosses 1.
+Say that 16 users have a strain of 0.2 at 8 requests/s, and 128 a strain of 3.4 at 24 requests/s. The server fills
 at about 16 * 24 / 8 = 48 users, and the line from (48, 0.2) to (128, 3.4) crosses 1 at 68. So 65 users are next.
+
+Below, `low` is the highest level that held, and `high` the lowest above it that did not.
 """
 
 import math
@@ -18,14 +21,16 @@ from dataclasses import dataclass
 
 from replay.analyze.capacity import CLOSE, PROMISED, Axis, Bracket, Level
 
-MOST_RUNS = 8
-_FIRST_SPAN_S = 4
-_HIGHEST_FIRST_RATE = 1000
-_FIRST_USERS = 16
+MOST_RUNS = 8  # each may take minutes. Two find a leap that fails, and five halve it to `PROMISED`, so one is spare
+_FIRST_SPAN_S = 4  # the first rate sends the trace in this time: a quick run, whether it holds or fails
+_HIGHEST_FIRST_RATE = 1000  # above this, a first run would test the client as much as the server
+_FIRST_USERS = 16  # fewer would spend runs on leaps, and more would swamp a small server for long
 _LEAP = 8  # up, while nothing has failed
 _SHORT_LEAP = 2  # from a first load that is said to be near the limit
 _NEAR = 0.5  # a strain from which twice the users may already be too many
 _UNDER = 0.96  # of an estimate: the likeliest load to hold
+_INSIDE = 0.99  # keeps a rate inside a bound once it is rounded to three digits
+_NUDGE = 0.995  # moves a rate off one that was tried, since each has one result
 _OVERLOAD = 1.2  # a rate this far over the pace shows that the server had no more to give
 _IDLE = 0.02  # requests in flight, on average: a rate under that is no load at all
 
@@ -43,7 +48,7 @@ class Search:
         bracket = Bracket.of(levels)
         if len(levels) >= MOST_RUNS or bracket.is_below(self.floor):
             return None
-        load = self._choose(levels, bracket) if levels else self.first or self._usual_first()
+        load = self._choose(levels, bracket) if levels else (self.first or self._usual_first())
         if load is None:
             return None
         tried = {level.load for level in levels}
@@ -52,7 +57,7 @@ class Search:
         if self.axis is Axis.CONCURRENCY:
             return _untried_users(max(round(min(load, self.most)), 1), tried, bracket)
         while self.axis.rounded(load) in tried:
-            load *= 0.995
+            load *= _NUDGE
         return self.axis.rounded(load)
 
     def _usual_first(self) -> float:
@@ -67,11 +72,14 @@ class Search:
         high = bracket.unknown[0] if len(bracket.unknown) > 1 else bracket.failed
         if high is None:
             assert low
-            return None if low.at_once or low.load >= self.most else low.load * self._leap(low, len(levels))
+            if low.at_once or low.load >= self.most:
+                return None
+            return low.load * self._leap(low, len(levels))
         if self.axis is Axis.CONCURRENCY:
             return _users_between(low, high, levels)
         if low and high.load <= low.load * CLOSE:
-            return low.load if bracket.best and bracket.best.lagged else None
+            is_in_doubt = bracket.best and bracket.best.lagged  # the client had a hiccup, so that is run again
+            return low.load if is_in_doubt else None
         return _rate_between(low, high)
 
     def _leap(self, low: Level, runs: int) -> float:
@@ -84,9 +92,11 @@ class Search:
 def _rate_between(low: Level | None, high: Level) -> float | None:
     if low is None:
         lowest = _IDLE / high.latency_s
-        return None if high.beyond_reach or high.load <= lowest else max(_rate_below(high), lowest * 0.99)
+        if high.beyond_reach or high.load <= lowest:
+            return None
+        return max(_rate_below(high), lowest * _INSIDE)
     if _overloaded(high) and low.load < high.pace * PROMISED:  # the limit is near its pace: just under, then just over
-        return min(max(high.pace * _UNDER, low.load * PROMISED * 0.99), high.load / CLOSE)
+        return min(max(high.pace * _UNDER, low.load * PROMISED * _INSIDE), high.load / CLOSE)
     return math.sqrt(low.load * high.load)
 
 
@@ -118,24 +128,35 @@ def _users_between(low: Level | None, high: Level, levels: Sequence[Level]) -> f
     aim = just_under if estimate >= just_under else estimate * _UNDER
     if high.load > low.load * widest**2:
         aim = math.sqrt(low.load * high.load)
-    return min(max(min(max(aim, least), most), just_over), max(just_under, just_over))
+    aim = _clamped(aim, least, most)
+    return _clamped(aim, just_over, max(just_under, just_over))
+
+
+def _clamped(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)
 
 
 def _users_estimate(low: Level | None, high: Level, levels: Sequence[Level]) -> float:
     """Where the strain crosses 1. Where it tells nothing, as when requests fail, the middle of what is left."""
     floor = low.load if low else 0
+    # The line runs through `high` and a second point. The best is another overloaded level, since that lies on it.
+    points: list[tuple[float, float]] = []
     failed = [level for level in levels if level.meets_slo is False and level.load > high.load]
-    lines = [(level.load, level.strain) for level in sorted(failed, key=lambda level: level.load)[:1]]
+    if failed:
+        nearest = min(failed, key=lambda level: level.load)
+        points.append((nearest.load, nearest.strain))
     if low:
         full_at = low.load * max(high.pace / low.pace, 1)
-        lines += [(full_at if full_at < high.load else low.load, low.strain)]
+        points.append((full_at if full_at < high.load else low.load, low.strain))
     else:
-        lines += [(0, 0)]
-    for users, strain in lines:
+        points.append((0, 0))
+    for users, strain in points:
         slope = (high.strain - strain) / (high.load - users)
-        if 0 < slope < math.inf and floor < (crossing := high.load - (high.strain - 1) / slope) < high.load:
-            return crossing
-    return math.sqrt(floor * high.load) or high.load / _LEAP
+        if 0 < slope < math.inf:
+            crossing = high.load - (high.strain - 1) / slope
+            if floor < crossing < high.load:
+                return crossing
+    return math.sqrt(low.load * high.load) if low else high.load / _LEAP
 
 
 def _untried_users(users: int, tried: set[float], bracket: Bracket) -> int | None:

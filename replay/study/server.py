@@ -23,9 +23,8 @@ from rich.text import Text
 
 from replay.errors import InputError, ReplayError, setting
 from replay.run import Watcher, run
-from replay.secrets import HIDDEN, is_secret, looks_like_key, spellings_of
-from replay.settings import Settings, reaching
-from replay.sides import for_each
+from replay.secrets import is_secret, looks_like_key, scrubbed, spellings_of
+from replay.settings import Settings, for_each, reaching
 from replay.study.keeper import STOPPING, Order
 from replay.study.probes import Ask, write_trace
 from replay.trace.outcome import Status, StopReason
@@ -35,9 +34,9 @@ from replay.wire import APIS
 from replay.wire.target import Target
 
 START_S = 1800  # a large model is downloaded, loaded and compiled; a server that has died is noticed at once
-_POLL_S = 0.1
+_POLL_S, _LONGEST_POLL_S = 0.1, 2  # a port is cheap to try; a request is not, so the pauses between those grow
 _FREE_S = 2  # for the port of a server that has just been stopped
-_LOG_LINES, _LOG_CHARACTERS = 15, 2000
+_LOG_LINES, _LOG_CHARACTERS = 15, 2000  # of a dead server's log: enough for the end of a traceback
 _SHORTEST_VARIABLE = 8  # a shorter value of a variable with a secret's name is a switch
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")  # other braces are JSON's
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -107,9 +106,7 @@ class ServerCommand:
         return spellings_of(each for each in found if not os.path.exists(each))  # PWD, or the name of a key's file
 
     def scrub(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, HIDDEN)
-        return text
+        return scrubbed(text, self.secrets)
 
     @property
     def shown(self) -> str:
@@ -122,7 +119,7 @@ class ServerCommand:
 
 
 def commands_for(texts: Sequence[str], servers: int) -> list[ServerCommand]:
-    """None, or one for each server."""
+    """One command for each server, or none if none is given."""
     return list(map(ServerCommand.parse, for_each("launch", texts, servers, "servers"))) if texts else []
 
 
@@ -183,7 +180,8 @@ def _await_serving(keeper: subprocess.Popen[bytes], server: Settings, trace: Tra
         while True:
             why_not: str | None = "nothing listens at its URL"
             if all(map(_answers, targets)):
-                why_not, pause_s = _why_not_serving(probe, server, deadline), min(2 * pause_s, 2)
+                why_not = _why_not_serving(probe, server, deadline)
+                pause_s = min(2 * pause_s, _LONGEST_POLL_S)
             if keeper.poll() is not None:
                 raise NotStarted(f"The server ended with code {keeper.returncode} before it served.", log)
             if why_not is None:

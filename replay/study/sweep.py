@@ -19,7 +19,7 @@ from replay.study.search import Search
 from replay.trace.read import TraceFile
 from replay.units import counted
 
-_MOST_LEVELS = 1000
+_MOST_LEVELS = 1000  # far above real use
 _MOST_USERS = 10_000  # that a search goes up to by itself
 _CONVERSATIONS_A_USER = 3  # with fewer, a run that does not loop has no steady window
 _FEWEST_USERS = 4  # a search that could try no more than this is not worth its runs
@@ -117,8 +117,7 @@ def run_levels(study: Study, plan: SweepPlan) -> dict[float, Step]:
 def _tags(study: Study, slo: Slo) -> list[str | None]:
     """Each row's, if the SLO limits any."""
     require_tags(slo, study.trace)
-    batches = TraceFile(study.trace).first_pass().batches(["tag"]) if slo.tags else ()
-    return [tag for batch in batches for tag in batch["tag"].to_pylist()]
+    return list(TraceFile(study.trace).first_pass().values("tag")) if slo.tags else []
 
 
 def _search(study: Study, plan: SweepPlan) -> Search:
@@ -127,7 +126,8 @@ def _search(study: Study, plan: SweepPlan) -> Search:
         most = max(_MOST_USERS, plan.first or 0)
     elif plan.finds_users:
         conversations = len(np.unique(TraceFile(study.trace).first_pass().integers("session_id")))
-        if (most := conversations // _CONVERSATIONS_A_USER) < _FEWEST_USERS:
+        most = conversations // _CONVERSATIONS_A_USER
+        if most < _FEWEST_USERS:
             raise InputError(
                 f"{study.trace} has {counted(conversations, 'conversation')}, too few to keep many users busy. Add a "
                 "time for each level, such as --duration 5min, and the search goes round it."

@@ -32,7 +32,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
-from replay.trace.rows import Message, Request
+from replay.trace.rows import Message, Request, common_length
 from replay.trace.salt import START, Place, Salt, TextKind, words_for
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ if TYPE_CHECKING:
 
 Pieces = list[str]  # a prompt as a template lays it out: its tools as JSON, then each message
 
-_COMMON_SHARE = 0.1
+_COMMON_SHARE = 0.1  # of the conversations; see above
 # Openings are looked for in so much of a trace. One that comes only later is too rare to move a hit rate.
-_SAMPLE_ROWS, _SAMPLE_TOKENS = 5000, 20_000_000
+SAMPLE_ROWS, SAMPLE_TOKENS = 5000, 20_000_000
 
 
 class Copier(msgspec.Struct, frozen=True):
@@ -109,7 +109,9 @@ def find_openings(prompts: Iterable[SamplePrompt]) -> list[Pieces]:
 
 def opening_tokens(trace: TraceFile) -> dict[int, int]:
     """By position, the size of the opening in each row that is the first to have it. In a copy, that is reused too."""
-    copier, first_rows, sizes = copier_for(trace), dict[tuple[str, ...], int](), dict[int, int]()
+    copier = copier_for(trace)
+    first_rows: dict[tuple[str, ...], int] = {}  # by opening
+    sizes: dict[int, int] = {}  # by such a row
     lengths, repeated, turns = (trace.integers(name) for name in ("input_tokens", "prefix_tokens", "turn"))
     counted = set()
     for row, (_, request, _) in enumerate(_sample(trace) if copier.openings else ()):
@@ -131,7 +133,7 @@ class _Start(NamedTuple):
 
 
 def _sample(trace: TraceFile) -> Iterator[SamplePrompt]:
-    rows = min(_SAMPLE_ROWS, 1 + int(trace.prompt_tokens().cumsum().searchsorted(_SAMPLE_TOKENS)))
+    rows = min(SAMPLE_ROWS, 1 + int(trace.prompt_tokens().cumsum().searchsorted(SAMPLE_TOKENS)))
     sessions, marked = (trace.integers(name)[:rows].tolist() for name in ("session_id", "opening_chars"))
     return map(SamplePrompt, sessions, islice(trace.requests(), rows), marked)
 
@@ -176,7 +178,8 @@ def _pieces(request: Request) -> Pieces:
 
 
 def _piece(message: Message) -> str:
-    return f"{message.content or ''}\0{message.extra}" if message.extra else message.content or ""
+    text = message.content or ""
+    return f"{text}\0{message.extra}" if message.extra else text
 
 
 @lru_cache(256)
@@ -188,10 +191,7 @@ def _tools(extra: str | None) -> str:
 def _in_common(pieces: Pieces, other: Pieces) -> tuple[int, int]:
     """How many whole pieces the two begin with, and how many characters of the next."""
     for index, (ours, theirs) in enumerate(zip(pieces, other, strict=False)):
-        if ours.startswith(theirs):
-            chars = len(theirs)
-        else:
-            chars = bisect_left(range(len(ours)), True, key=lambda last: not theirs.startswith(ours[: last + 1]))
+        chars = common_length(ours, theirs)
         if chars < len(ours):
             return index, chars
         if chars < len(theirs):

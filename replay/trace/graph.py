@@ -47,7 +47,8 @@ class _TurnIndex:
         keys = self.sessions << 32 | self.turns
         self.order = np.argsort(keys, kind="stable")
         self._keys = keys[self.order]
-        if len(twice := self.order[1:][self._keys[1:] == self._keys[:-1]]):
+        twice = self.order[1:][self._keys[1:] == self._keys[:-1]]
+        if len(twice):
             raise InputError(
                 f"{self._path} has {self._name(twice[0])} more than once. "
                 "Give each conversation a session_id of its own."
@@ -57,13 +58,11 @@ class _TurnIndex:
         """The position of each of these turns, in the session of its row."""
         keys = self.sessions[rows] << 32 | turns
         found = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        for bad, fault in (
-            (self._keys[found] != keys, f"which is not in the file. {cure}"),
-            (
-                turns >= self.turns[rows],
-                "which does not come before it, so they could form a cycle. Renumber the turns.",
-            ),
-        ):
+        faults = {
+            f"which is not in the file. {cure}": self._keys[found] != keys,
+            "which does not come before it, so they could form a cycle. Renumber the turns.": turns >= self.turns[rows],
+        }
+        for fault, bad in faults.items():
             if bad.any():
                 at = int(np.argmax(bad))
                 raise InputError(f"{self._path}: {self._name(rows[at])} {relation} turn {turns[at]}, {fault}")
@@ -112,7 +111,8 @@ def whole_requests(trace: TraceColumns, stored: Iterable[Request]) -> Iterator[R
                 requests[row] = whole(requests[row], requests[base[row]])
         yield from requests
         return
-    uses, held = np.bincount(base[base >= 0], minlength=len(base)).tolist(), dict[int, Request]()
+    uses = np.bincount(base[base >= 0], minlength=len(base)).tolist()  # how many rows are yet to build on each
+    held: dict[int, Request] = {}
     for row, (request, on) in enumerate(zip(stored, base.tolist(), strict=True)):
         if on >= 0:
             uses[on] -= 1

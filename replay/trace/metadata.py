@@ -121,11 +121,12 @@ class RunMetadata:
         vars(settings).update(_well_typed(Settings, values), load=load)
         metrics = _section(stored, "server_metrics")
         gauges = _well_typed(Gauges, metrics)
+        started = stored.get("started_unix_ns")
         return cls(
             settings,
             _struct(ServerInfo, _section(stored, "server")),
             _struct(ClientInfo, _section(stored, "client")),
-            started if isinstance(started := stored.get("started_unix_ns"), int) else None,
+            started if isinstance(started, int) else None,
             _struct(Stopped, _section(stored, "stopped")) if _section(stored, "stopped") else None,
             Gauges(**{name: each for name, each in gauges.items() if len(each) == len(gauges.get("time_ns", ()))}),
             _struct(Counted, _section(metrics, "counted")),
@@ -140,7 +141,9 @@ class RunMetadata:
 
     @property
     def metrics_pages(self) -> int:
-        return len(_section(self.server_metrics, "by_url")) or bool(self.server_metrics)
+        if not self.server_metrics:
+            return 0
+        return len(_section(self.server_metrics, "by_url")) or 1  # a lone page is not listed
 
     @property
     def unread_pages(self) -> list[str]:
@@ -188,11 +191,14 @@ class RunMetadata:
         return found
 
     def _known(self) -> dict[str, Any]:
+        """The settings and the load by name. One that is stored only where it is set gets its default."""
         values = _section(self.stored, "settings")
-        known = {
-            name: value for name, value in vars(Settings()).items() if values and name not in _ALWAYS_STORED
-        } | values
-        if isinstance(load := known.pop("load", None), dict):
+        if not values:
+            return {}
+        defaults = {name: value for name, value in vars(Settings()).items() if name not in _ALWAYS_STORED}
+        known = defaults | values
+        load = known.pop("load", None)
+        if isinstance(load, dict):
             known |= vars(Load()) | {name: value for name, value in load.items() if (name, value) != ("speed", 1)}
         return known
 
@@ -216,16 +222,16 @@ def _worded(name: str, ours: Any, theirs: Any) -> str:
 
 
 def _section(stored: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return value if isinstance(value := stored.get(key), dict) else {}
+    value = stored.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def _well_typed(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     typed = {}
     for name, hint in get_type_hints(kind).items():
         with contextlib.suppress(KeyError, msgspec.ValidationError, InputError):
-            typed[name] = msgspec.convert(
-                math.inf if values[name] == "inf" and hint == float | None else values[name], hint
-            )
+            is_infinite = values[name] == "inf" and hint == float | None  # JSON has no such number
+            typed[name] = msgspec.convert(math.inf if is_infinite else values[name], hint)
     return typed
 
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from replay.errors import InputError
+from replay.errors import InputError, one_line
 from replay.secrets import without_secrets
 from replay.trace.conform import Unusable, conform, source_of
 from replay.trace.graph import whole_requests
@@ -42,7 +42,7 @@ from replay.trace.schema import (
 from replay.trace.seal import Seal
 
 _COMPACT = [field.name for field in COMPACT_FIELDS]
-_BYTES_A_TOKEN = 4
+_BYTES_A_TOKEN = 4  # about that of English. It only sizes a batch
 _MOST_WHOLE_TOKENS = 10**9  # about 7 GB
 
 
@@ -113,7 +113,7 @@ class TraceFile:
         return view
 
     def without_secrets(self) -> "TraceFile":
-        """The same file, less any keys in `extra`: one that was edited, or compiled by version 0.1, may have some."""
+        """The same file, less any keys in `extra`: a trace that was edited, or is old, may have some."""
         names = set()
         for batch in self._stored_batches(self.schema(["extra"]), 2 << 20, 8192):
             with self._refusing():
@@ -172,6 +172,16 @@ class TraceFile:
             at += len(column)
         return values
 
+    def values(self, name: str) -> Iterator[Any]:
+        """One column, row by row."""
+        for batch in self.batches([name]):
+            yield from batch[name].to_pylist()
+
+    def distinct(self, name: str) -> Iterator[Any]:
+        """The values in a column of few different ones. Each comes once for each batch that has it."""
+        for batch in self.batches([name]):
+            yield from batch[name].unique().to_pylist()
+
     def hashes(self) -> dict[str, str]:
         """Both hashes. The metadata's are stale once someone has edited the file, which breaks its seal."""
         stored = {name: self.metadata.get(name, "") for name in Hashes().as_dict()}
@@ -181,9 +191,8 @@ class TraceFile:
         optional = {"after", *(field.name for field in USER_FIELDS)} & self._present
         keys = ["session_id", "turn", "arrival_ns", "think_ns", *optional, "request_hash"]
         hashes, rows = Hashes(), self.first_pass()
-        for batch in (
-            rows.batches(keys) if self.is_result and "request_hash" in self._present else rows.hashed_batches()
-        ):
+        has_hashes = self.is_result and "request_hash" in self._present
+        for batch in rows.batches(keys) if has_hashes else rows.hashed_batches():
             hashes.add(batch)
         return hashes.as_dict()
 
@@ -213,7 +222,8 @@ class TraceFile:
                 rows = self._footer.row_group(index).num_rows
                 size = max(1, min(most_rows, batch_bytes * rows // max(1, self._group_bytes(index, stored))))
                 for batch in self._parquet.iter_batches(size, [index], stored, use_threads=False):
-                    batch = batch.filter(pc.equal(batch[PASS.name], 0)) if self._first_pass_only else batch
+                    if self._first_pass_only:
+                        batch = batch.filter(pc.equal(batch[PASS.name], 0))
                     seen += len(batch)
                     if len(batch):
                         batch = conform(batch, schema, self.is_compact, self.is_looped and not self._first_pass_only)
@@ -258,7 +268,7 @@ class TraceFile:
         except Unusable as error:
             raise InputError(f"{self.path} {error}") from None
         except (pa.ArrowException, OSError, ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
-            cause = " ".join(str(error).split())[:200]
+            cause = one_line(error)
             raise InputError(f"{self.path} is damaged or truncated ({cause}). Copy it or make it again.") from None
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from replay.errors import InputError, ReplayError, setting
+from replay.errors import InputError, ReplayError, one_line, setting
 
 _URL = re.compile(r"(s3|gs):/+(.*)", re.IGNORECASE | re.DOTALL)  # a Path keeps only one of the two slashes
 _copies: dict[str, str] = {}  # the URL that each local copy of this process stands for
@@ -188,4 +188,4 @@ class _Remote:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".")
+    return one_line(error, 300).rstrip(".")

@@ -36,7 +36,7 @@ from replay.trace.schema import (
 from replay.trace.write import write_file
 from replay.wire import SchemaChecker, Structured
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 4096  # enough to share the cost of each call into Arrow, and few enough to keep the memory flat
 _PROMPTS = ("messages", "added")
 _FIRST_WITH_COPIES = 3  # of the journal's versions; before it, passes shared nothing
 _BATCH_BYTES = 2 << 20  # of records
@@ -80,7 +80,7 @@ class _Contents:
         self._data, self._spans = data, np.zeros((rows, 2), np.int64)
         self.unmeasured: dict[Phase, npt.NDArray[np.int64]] = {}  # the rows of each such phase, in order
         found = frames(data, len(MAGIC))
-        while len(some := np.fromiter(chain.from_iterable(islice(found, _BATCH_ROWS)), np.int64).reshape(-1, 4)):
+        while len(some := _next_frames(found)):
             for start, end in some[some[:, 0] == Kind.METADATA, 2:].tolist():
                 self.metadata |= msgspec.msgpack.decode(data[start:end])
             for start, end in some[some[:, 0] == Kind.PHASES, 2:].tolist():
@@ -102,7 +102,8 @@ class _Contents:
     def outcomes(self, first: int, most: int, schemas: _Schemas) -> dict[str, pa.Array]:
         """The columns of the rows from `first` on: of fewer than `most` if their records are large."""
         spans, data = self._spans[first : first + most], self._data
-        starts, ends = spans[: 1 + np.searchsorted(np.diff(spans).cumsum(), _BATCH_BYTES)].T.tolist()
+        fitting = 1 + np.searchsorted(np.diff(spans).cumsum(), _BATCH_BYTES)
+        starts, ends = spans[:fitting].T.tolist()
         payloads = [data[start:end] or self._unsent for start, end in zip(starts, ends, strict=True)]
         self._let_go()
         phases = [Phase.MEASURED.value] * len(payloads)
@@ -123,6 +124,11 @@ class _Contents:
         """Of the pages that have been read, which would otherwise count as this process's memory."""
         if isinstance(self._data, mmap.mmap):
             self._data.madvise(mmap.MADV_DONTNEED)
+
+
+def _next_frames(found: Iterator[tuple[int, int, int, int]]) -> npt.NDArray[np.int64]:
+    """A batch of them. The columns are a frame's kind, its row, and its payload's start and end."""
+    return np.fromiter(chain.from_iterable(islice(found, _BATCH_ROWS)), np.int64).reshape(-1, 4)
 
 
 def _column(values: tuple[Any, ...], rows: int, name: str) -> pa.Array:
@@ -148,12 +154,21 @@ def finish_result(trace: TraceFile, journal: Journal, force: bool) -> Path:
     output = journal.result
     contents = _Contents(journal.contents(), journal_path(output), trace.num_rows)
     settings = RunMetadata.read(contents.metadata).settings
-    optional = dict.fromkeys([OUTPUT_TEXT, OUTPUT_LOGPROBS], settings.save_text)
-    optional |= {URL: len(settings.urls) > 1, PASS: settings.load.loop, PHASE: True}
+    optional = {
+        OUTPUT_TEXT: settings.save_text,
+        OUTPUT_LOGPROBS: settings.save_text,
+        URL: len(settings.urls) > 1,
+        PASS: settings.load.loop,
+        PHASE: True,
+    }
     outcome = [*OUTCOME_SCHEMA, *(field for field, used in optional.items() if used)]
     schema = pa.schema([*trace.schema(trace.trace_columns), *outcome])
-    features = [name for name, used in {COPIES: contents.passes > 1, PHASES: contents.unmeasured}.items() if used]
-    features += [LEAVING] if settings.cancel or settings.patience_s or settings.retry != "none" else []
+    uses = {
+        COPIES: contents.passes > 1,
+        PHASES: bool(contents.unmeasured),
+        LEAVING: bool(settings.cancel or settings.patience_s) or settings.retry != "none",
+    }
+    features = [name for name, used in uses.items() if used]
     with contextlib.suppress(OSError):
         output.parent.mkdir(parents=True, exist_ok=True)  # it may have been deleted during the run
     try:

@@ -67,13 +67,18 @@ def compacted(request: Request, base: Request, base_turn: int) -> Request:
     kept = next((index for index, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
     own, chars = request.messages[kept:], 0
     if kept < len(pairs) and (text := own[0].content) and (other := base.messages[kept].content):
-        chars = len(text)
-        if not other.startswith(text):  # find the first length at which the two differ
-            chars = bisect_left(range(chars), True, key=lambda last: not other.startswith(text[: last + 1]))
+        chars = common_length(text, other)
         own[0] = replace(own[0], content=text[chars:])
     shared = request.extra is not None and request.extra == base.extra
     taken = Base(base_turn, kept, chars, shared)
     return replace(request, messages=own, extra=None if shared else request.extra, base=taken)
+
+
+def common_length(text: str, other: str) -> int:
+    """How many characters the two begin with alike. It bisects, since a loop over characters is slow in Python."""
+    if text.startswith(other) or other.startswith(text):
+        return min(len(text), len(other))
+    return bisect_left(range(len(text)), True, key=lambda last: not other.startswith(text[: last + 1]))
 
 
 def requests_in(batch: pa.RecordBatch) -> list[Request]:
@@ -98,7 +103,8 @@ def columns_of(requests: Sequence[Request], compact: bool) -> dict[str, pa.Array
     from replay.trace.schema import KNOWN_FIELDS
 
     values = {name: [getattr(each, name) for each in requests] for name in Request.__struct_fields__}
-    bases, values["messages"] = values.pop("base"), [list(map(astuple, each)) for each in values["messages"]]
+    bases = values.pop("base")
+    values["messages"] = [list(map(astuple, each)) for each in values["messages"]]
     if compact:
         values["added"], values["messages"] = values["messages"], [None] * len(requests)
         values |= {f"base_{name}": [each and getattr(each, name) for each in bases] for name in Base.__struct_fields__}

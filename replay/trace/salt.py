@@ -44,7 +44,7 @@ _PAIRS = [f"{first} {second}" for first in _WORDS for second in _WORDS]
 _GENERATED_WORDS = re.compile(r"(?:([a-z]+ [a-z]+ [a-z]+ [a-z]+)|[a-z]+(?: [a-z]+){0,2})(?= |\Z)")
 # People do not write 32 words in a row with no capital, no mark and no short word, unless they repeat a few.
 _SURELY_GENERATED = re.compile(r"(?:[a-z]{3,12} ){32}")
-_FEWEST_DISTINCT = 24
+_FEWEST_DISTINCT = 24  # of those 32: random words seldom repeat, and a padded prompt does little else
 _SMALL_WORD = re.compile(r"(?<=\w) (?:the|of|and|to|a|in|is|that|it|for|was|with|as|on)(?= \w)")  # one token each
 
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
@@ -119,7 +119,8 @@ class Salt(msgspec.Struct, frozen=True):
 
     def in_text(self, text: str) -> str:
         kind = self.text
-        if (kind is _RANDOM or (kind is _UNKNOWN and _is_generated(text))) and (found := _GENERATED_WORDS.match(text)):
+        is_generated = kind is _RANDOM or (kind is _UNKNOWN and _is_generated(text))
+        if is_generated and (found := _GENERATED_WORDS.match(text)):
             old, rest = found[0], text[found.end() :]
             new = words_for(self.words + old)
             if not found.lastindex:  # there are fewer than four

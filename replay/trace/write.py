@@ -15,7 +15,7 @@ from replay.trace.output import Sources, atomic_output
 from replay.trace.schema import COPIES, FEATURES, FORMAT_VERSION, METADATA_KEY
 from replay.trace.seal import SEAL_KEY, blank_seal, seal_file
 
-_ROW_GROUP_BYTES = 8 << 20
+_ROW_GROUP_BYTES = 8 << 20  # a writer holds two groups at once, and a reader one. Smaller ones would compress worse
 _ROLES = ("messages.list.element.role", "added.list.element.role")
 _PAGE_BYTES = 64 << 10  # a run reads a page between two sends, so each must be quick to unpack
 
@@ -45,8 +45,9 @@ def write_file(
         ):
             writing = thread.submit(lambda: None)  # each group is compressed while the next is made
             for group in chain(first, groups):
-                for batch in () if hashes else group:
-                    sums.add(batch)
+                if not hashes:
+                    for batch in group:
+                        sums.add(batch)
                 table = pa.Table.from_batches([batch.select(schema.names) for batch in group], schema)
                 writing.result()
                 writing = thread.submit(writer.write_table, table)

@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
 from replay.errors import InputError, setting
-from replay.secrets import HIDDEN, SHORTEST_SECRET, is_plain, is_secret, masked, spellings_of
+from replay.secrets import HIDDEN, SHORTEST_SECRET, is_plain, is_secret, masked, scrubbed, spellings_of
 from replay.version import __version__
 from replay.wire.apis import APIS
 
@@ -107,9 +107,7 @@ class Target:
         return replace(self, prefix=self.prefix.removesuffix("/v1")).path(route)
 
     def scrub(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, HIDDEN)
-        return text
+        return scrubbed(text, self.secrets)
 
 
 def _prefix(path: str) -> str:
@@ -145,7 +143,8 @@ def _shown_query(query: str, found: list[str]) -> str:
             found.append(value)
             value = HIDDEN
         elif name not in _PUBLIC_PARAMETERS and len(value) >= SHORTEST_SECRET:
-            found += [] if is_plain(value) else [value]
+            if not is_plain(value):
+                found.append(value)
             value = masked(value)
         shown.append(name + equals + value)
     return f"?{'&'.join(shown)}" if shown else ""

@@ -4,6 +4,9 @@ The cache holds blocks of 16 tokens and evicts those least recently used, a prom
 stand in one line, and a cache of any size holds the front of it. A block is a hit if fewer tokens stand ahead of it
 than the cache holds (Mattson et al., 1970). The blocks that one request used last stand together, so the pass counts
 runs of blocks and never single ones.
+
+For example, prompts A and B of 160 tokens each are sent, and then A again. B's 160 tokens now stand ahead of A's. So
+the third request hits nothing in a cache of 160 tokens, its first 80 tokens in one of 240, and all in one of 320.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ import numpy as np
 
 from replay.analyze.metrics import Floats, Integers
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 16  # vLLM's default. Another size moves a hit by less than a block a prompt
 _SMALLEST = 1024  # tokens, where a curve starts
 _GROUP = 512  # requests whose blocks are also counted together, so that a sum over many requests is quick
 
@@ -92,6 +95,7 @@ def reuse_in(prompts: PromptForest, *orders: Integers) -> Reuse:
 
 
 def _runs(prompts: PromptForest, order: Integers) -> Integers:
+    """A row for each run of blocks that is used again: its user, its last user, the tokens ahead of it, and its own."""
     lengths = (prompts.lengths // BLOCK_TOKENS).astype(int).tolist()
     totals = ((prompts.lengths + prompts.replies) // BLOCK_TOKENS).astype(int).tolist()
     branches = _branches(prompts.parents.tolist(), (prompts.shared // BLOCK_TOKENS).astype(int).tolist(), lengths)
@@ -102,7 +106,9 @@ def _runs(prompts: PromptForest, order: Integers) -> Integers:
         taken = 0
         for branch, depth in _path(branches[request], lengths[request]):
             while taken < depth and branch.users:
-                then, reached = branch.users[-1] if branch.users[-1][1] > depth else branch.users.pop()
+                then, reached = branch.users[-1]
+                if reached <= depth:  # this request takes over all that the earlier one used of the branch
+                    branch.users.pop()
                 blocks, group = min(reached, depth) - taken, then // _GROUP
                 since = sum(held[then + 1 : (group + 1) * _GROUP]) + sum(grouped[group + 1 : now // _GROUP + 1])
                 runs.append((request, requests[then], (taken + since) * BLOCK_TOKENS, blocks * BLOCK_TOKENS))
@@ -120,7 +126,10 @@ def _branches(parents: list[int], shared: list[int], lengths: list[int]) -> list
     """The branch on which each prompt ends."""
     ends: list[_Branch | None] = []
     for parent, fork, length in zip(parents, shared, lengths, strict=True):
-        branch, fork = (ends[parent], min(fork, length, lengths[parent])) if parent >= 0 else (None, 0)
+        if parent >= 0:
+            branch, fork = ends[parent], min(fork, length, lengths[parent])
+        else:
+            branch, fork = None, 0
         while branch and fork <= branch.start:
             branch = branch.trunk
         if branch and fork == branch.tip:

@@ -13,6 +13,7 @@ from replay.analyze.findings import Finding
 from replay.trace.read import TraceFile
 from replay.trace.rows import Request
 
+# The model is plain Python, so these bound its time and its memory. A trace beyond them is modelled in part.
 MOST_REQUESTS = 60_000
 MOST_CHARACTERS = 400_000_000  # of text that repeats nothing
 
@@ -25,7 +26,7 @@ class PartlyModelled(Finding, frozen=True):
 
 
 def prompts_in(trace: TraceFile) -> PromptForest:
-    """Of the first rows, up to the limits."""
+    """What each of the trace's first prompts shares with an earlier one, up to the limits."""
     tree = _Tree()
     found: list[tuple[int, int, int]] = []
     for request in itertools.islice(trace.requests(), MOST_REQUESTS):
@@ -63,9 +64,8 @@ class _Tree:
     def __init__(self) -> None:
         self.characters = 0
         self._whole: dict[int, int] = {}  # by the hash of some pieces: the first request to open with them
-        self._edges: dict[
-            tuple[int, str], tuple[str, int, int]
-        ] = {}  # by node and first character: text, node, request
+        # By a node and a first character: the edge's text, the node that it leads to, and the request that made it.
+        self._edges: dict[tuple[int, str], tuple[str, int, int]] = {}
 
     def add(self, model: str | None, pieces: list[str], request: int) -> tuple[int, int, int]:
         """The request that it shares most with or -1, how many characters that is, and how many it has."""
@@ -77,7 +77,8 @@ class _Tree:
             else:
                 self._whole[node] = request
                 owner, length = self._insert(before, piece, request)
-                parent, same = owner if length else parent, same + length
+                if length:
+                    parent, same = owner, same + length
         return parent, same, sum(map(len, pieces))
 
     def _insert(self, node: int, text: str, request: int) -> tuple[int, int]:

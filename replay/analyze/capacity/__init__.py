@@ -1,7 +1,7 @@
 """What runs at several loads say of a server's capacity. Others use only these names."""
 
-from replay.analyze.capacity.goal import Goal as Goal
 from replay.analyze.capacity.level import Axis as Axis
+from replay.analyze.capacity.level import Goal as Goal
 from replay.analyze.capacity.level import Level as Level
 from replay.analyze.capacity.level import QueueGrew as QueueGrew
 from replay.analyze.capacity.level import Step as Step

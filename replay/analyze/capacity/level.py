@@ -10,7 +10,6 @@ from enum import StrEnum, auto
 import msgspec
 import numpy as np
 
-from replay.analyze.capacity.goal import Goal
 from replay.analyze.client import HICCUP_MS
 from replay.analyze.findings import Code, Finding
 from replay.analyze.metrics import Floats, Latency, Mask, known, total
@@ -19,13 +18,31 @@ from replay.analyze.run import Run
 from replay.analyze.slo import Slo, misses_allowed
 from replay.analyze.standing import Standing, can_judge, standings, strain_at, strains
 from replay.analyze.steady import Window
+from replay.errors import InputError, setting
 from replay.trace.outcome import StopReason
 
 _HICCUP_SHARE = 0.1  # if more requests than this left late, the server did not get the load that was asked for
 _GROWTH = 0.03  # a rate this far over the server's pace is more than it can keep up
 _CHANCE = 1.05  # random arrivals in a run of some hundred requests may fall this far short of their rate
-_FEWEST_QUEUED = 8
-_INSTANT_S = 0.05
+_FEWEST_QUEUED = 8  # requests: a line through fewer first tokens shows no pace
+_INSTANT_S = 0.05  # a trace that arrives within this is one burst, and a higher rate would only test the client
+
+
+@dataclass(frozen=True)
+class Goal:
+    """An SLO with the share of requests that must meet it."""
+
+    slo: Slo
+    attainment: float  # for the limits that are not on a percentile, and for success
+
+    def __post_init__(self) -> None:
+        if not 0 < self.attainment <= 1:
+            raise InputError(f"{setting('attainment')} must be above 0 and at most 100%, such as 0.99.")
+
+    def __str__(self) -> str:
+        of_each, percentiles = self.slo.only(lambda x: not x.percentile), self.slo.only(lambda x: x.percentile)
+        parts = [f"{of_each} for {self.attainment * 100:.10g}% of requests"] if of_each.limits else []
+        return " and ".join([*parts, str(percentiles)] if percentiles.limits else parts)
 
 
 class Axis(StrEnum):
@@ -144,16 +161,18 @@ def judge_level(run: Run, goal: Goal | None) -> Step:
             audit = found.audit.adding([QueueGrew(got, level.pace)])
             found, met = msgspec.structs.replace(found, audit=audit), False
     if met and not all(each.is_known for each in stood):
-        met, level = None, level and replace(level, meets_slo=None)
+        met = None
+        level = replace(level, meets_slo=None) if level else None
     return Step(found, got, met, level, stood)
 
 
 def verdict(times: RequestTimes) -> bool | None:
-    """None if the client, or the cut, may have decided it."""
+    """Whether the SLO was met. None if the client, or the cut, may have decided it."""
     if any(total(score.blamed) > score.allowed for score in times.scores):
         return False
     too_light = times.lost_load or times.late.sum() > _HICCUP_SHARE * len(times.late)
-    return None if times.cut or too_light or any(score.missed > score.allowed for score in times.scores) else True
+    missed = any(score.missed > score.allowed for score in times.scores)
+    return None if times.cut or too_light or missed else True
 
 
 def assess_users(users: int, got: float, times: RequestTimes) -> Level:
@@ -207,7 +226,7 @@ def _throughput(times: RequestTimes) -> float:
 
 
 def _excess(score: Score, growth: float) -> float:
-    """Had the run gone on like this, to `growth` times its requests."""
+    """The misses over those allowed, had the run gone on like this to `growth` times its requests."""
     return score.missed * growth / (misses_allowed(round(score.requests * growth), score.share) + 0.5)
 
 
@@ -220,7 +239,8 @@ def _queue_pace(times: RequestTimes) -> float | None:
     due_s, first_s = times.due_s[order], times.first_s[order]
     tenth = max(len(order) // 10, 2)
     rise_s = first_s - due_s - np.median((first_s - due_s)[:tenth])
-    queued = np.sort(first_s[np.flatnonzero(rise_s <= 0)[-1] + 1 :])
+    last_unqueued = np.flatnonzero(rise_s <= 0)[-1]  # the last that waited no longer than the first ones did
+    queued = np.sort(first_s[last_unqueued + 1 :])
     grew = np.median(rise_s[-tenth:]) > _GROWTH * np.ptp(due_s)
     if not grew or len(queued) < max(len(order) / 3, _FEWEST_QUEUED) or queued[0] == queued[-1]:
         return None
@@ -267,12 +287,14 @@ def _was_hopeless(run: Run) -> bool:
 
 
 def _judged(run: Run) -> Mask:
-    """A search cuts a run before its window is known, by the requests that came after its users' first."""
+    """The requests that the SLO judges. A run that a search cut has no window, so its users' first are left out."""
     requests, users = run.requests, run.metadata.settings.load.concurrency
     if _was_hopeless(run):
         ends = np.sort(known(requests.end[requests.decided]))
-        if users and len(ends) > users and (later := requests.decided & (requests.due >= ends[users - 1])).any():
-            return np.asarray(later)
+        if users and len(ends) > users:
+            later = requests.decided & (requests.due >= ends[users - 1])
+            if later.any():
+                return np.asarray(later)
         return run.owed
     return run.steady.holds(requests) & run.owed if isinstance(run.steady, Window) else run.owed
 
@@ -286,7 +308,7 @@ def _request_times(run: Run, judged: Mask, slo: Slo, attainment: float) -> Reque
         excused = slo.lenient(float(late_ms), max(float(requests.tokens_out[requests.ok].mean()) - 1, 1))
     asked = np.maximum(requests.asked, 1).astype(float)  # an embedding has no output
     late = requests.client_failed | ((requests.lag > HICCUP_MS) & lagged)
-    ours = requests.failed & late
+    ours = requests.failed & late  # the failures for which the server is not to blame
     ours |= requests.lost & run.conversations.spread(run.conversations.any(run.requests.client_failed))[owed]
     to_come = total(~requests.decided) if run.broken_off and not _was_hopeless(run) else 0
     scores = []
@@ -294,12 +316,13 @@ def _request_times(run: Run, judged: Mask, slo: Slo, attainment: float) -> Reque
         felt = strains(clause, [(run, judged)])[owed]
         least = strains(lenient, [(run, judged)])[owed] if lagged else felt
         scores.append(Score(clause.share(attainment), felt, (least > 1) & ~ours, to_come))
+    served_in_part = np.where(requests.failed, 0, np.minimum(requests.events, asked))
     return RequestTimes(
         due_s=np.where(requests.lost, np.nan, requests.due) / 1e3,
         first_s=np.where(np.isnan(requests.first) & requests.ok, requests.end, requests.first) / 1e3,
         end_s=requests.end / 1e3,
         asked_tokens=asked,
-        served_tokens=np.where(requests.ok, asked, np.minimum(requests.events, asked) * ~requests.failed),
+        served_tokens=np.where(requests.ok, asked, served_in_part),
         finished=requests.decided,
         late=late,
         scores=scores,

@@ -6,8 +6,7 @@ from typing import Self
 
 import msgspec
 
-from replay.analyze.capacity.goal import Goal
-from replay.analyze.capacity.level import Axis, Level, Step
+from replay.analyze.capacity.level import Axis, Goal, Level, Step
 from replay.analyze.checks import pooled
 from replay.analyze.checks.outcomes import Partial, UnfinishedConversations
 from replay.analyze.document import Hidden, Inline
@@ -157,8 +156,10 @@ def sweep_of(
 ) -> Sweep:
     """`findings` are the study's own."""
     steps = dict(sorted(steps.items()))
-    reports, levels = [step.report for step in steps.values()], [step.level for step in steps.values() if step.level]
-    bracket, tokens, own = Bracket.of(levels), main_rate(reports), list[Finding]()
+    reports = [step.report for step in steps.values()]
+    levels = [step.level for step in steps.values() if step.level]
+    bracket, tokens = Bracket.of(levels), main_rate(reports)
+    own: list[Finding] = []
     looped, requests = reports[0].audit.metadata.settings.load.loop, reports[0].audit.requests
     capacity = bracket.best.got if bracket.best else None
     if goal is None:
@@ -205,7 +206,7 @@ def main_rate(reports: Iterable[Report]) -> Rate:
 
 
 def _highest_throughput(steps: dict[float, Step], tokens: Rate) -> float | None:
-    """Of the levels that have a steady window, and did the same work."""
+    """The load with the highest throughput, of those that have a steady window and did the same work."""
     audits = [step.report.audit for step in steps.values()]
     doubts = comparable([(audit.findings, audit.work) for audit in audits], None)
     throughputs = {

@@ -12,13 +12,15 @@ import numpy as np
 from replay.analyze.account import surplus_of
 from replay.analyze.counts import Miscount
 from replay.analyze.findings import Code, Finding
-from replay.analyze.metrics import total
+from replay.analyze.metrics import Floats, total
+from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 from replay.trace.template import TEMPLATE_TOKENS
 
 _CHANCE_TOKENS = 4  # unrelated prompts often open with the same few words
-_BLOCK_TOKENS = 16
-_WARM_SHARE = 0.05  # of the tokens that no earlier prompt of the trace holds
+_BLOCK_TOKENS = 16  # caches hit whole blocks, usually of this size, so a smaller surplus proves nothing
+# Of the tokens that no earlier prompt of the trace holds: saving less of the prefill moves no verdict.
+_WARM_SHARE = 0.05
 
 
 class CacheState(StrEnum):
@@ -77,8 +79,8 @@ def check_cache(run: Run) -> Iterator[Finding]:
 
     length = judged.input_tokens + judged.image_tokens
     prefix = np.fmax(judged.prefix_tokens, 0) + judged.image_reuse
-    template = np.where(judged.prompt_counted, np.maximum(judged.tokens_in - length, 0), TEMPLATE_TOKENS)
-    excess, new = np.maximum(judged.cached - template, 0) - prefix, length - prefix
+    excess = np.maximum(judged.cached - _template_tokens(judged, length), 0) - prefix  # beyond what the trace explains
+    new = length - prefix
     hit = excess > np.clip(new / 2, _CHANCE_TOKENS, _BLOCK_TOKENS)
     # When two users of a prefix swap places on the way to the server, one's hit is the other's miss.
     surplus = total(excess, hit) + total(excess, excess < 0)
@@ -107,7 +109,7 @@ def _warm_by_counters(run: Run) -> Iterator[Finding]:
     if np.isnan(repeated).any():
         yield CacheUnknown(WhyUnknown.REUSE_UNKNOWN, bool(avoided_by))
         return
-    template = np.where(sent.prompt_counted, np.maximum(sent.tokens_in - length, 0), TEMPLATE_TOKENS)
+    template = _template_tokens(sent, length)
     earlier_replies = total(sent.tokens_out) if run.conversations.have_turns else 0
     explained = total(repeated + template) + earlier_replies + _CHANCE_TOKENS * len(sent)
     explained += total((length + template) * sent.dropped_attempts)
@@ -115,6 +117,11 @@ def _warm_by_counters(run: Run) -> Iterator[Finding]:
     if surplus > max(_WARM_SHARE * new, _BLOCK_TOKENS):
         compiled = bool(run.metadata.stored.get("recipe"))
         yield WarmCache(None, len(sent), surplus, surplus / max(new, 1), avoided_by, compiled)
+
+
+def _template_tokens(requests: Requests, length: Floats) -> Floats:
+    """What the server added to prompts of that length, all of which may rightly be cached."""
+    return np.where(requests.prompt_counted, np.maximum(requests.tokens_in - length, 0), TEMPLATE_TOKENS)
 
 
 def state_in(findings: Iterable[Finding], run: Run) -> CacheState:

@@ -63,7 +63,7 @@ def check_failures(run: Run) -> Iterator[Finding]:
         yield Errors(failed, failed + total(requests.ok | requests.cancelled), run.failures[0], lost, ours)
     interrupted, unsent = total(requests.interrupted), total(requests.unsent & ~requests.lost)
     if interrupted or ((stopped or unsent) and not run.ran_its_duration):
-        why = stopped.message or stopped.reason if stopped else None
+        why = (stopped.message or stopped.reason) if stopped else None
         yield Partial(why, len(requests), interrupted, unsent)
 
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from replay.analyze.findings import Code, Finding
 from replay.analyze.metrics import Floats, total
-from replay.analyze.requests import Requests, most_tokens_of
+from replay.analyze.requests import Requests
 from replay.analyze.run import Run
-from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
+from replay.trace.template import SLACK_SHARE, SLACK_TOKENS, TEMPLATE_TOKENS, TOKENS_A_TURN, most_tokens_of
 
 _PASS_TOKENS = 8  # the word that opens each pass of a loop
-_SLACK, _SLACK_TOKENS = 0.03, 4  # a template trims white space, and tokens merge at its seams
+
 _SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to hold more messages
-_LEAST_SPREAD_TOKENS = 3
-_STANDARD_ERRORS = 4
-_FEWEST_FOR_A_SLOPE = 5
+_LEAST_SPREAD_TOKENS = 3  # that a slope must explain: merges at the seams alone move a count by a token or two
+_STANDARD_ERRORS = 4  # every run is tested, so chance must almost never pass
+_FEWEST_FOR_A_SLOPE = 5  # fewer points lie on a line by chance
 
 
 class PromptMismatch(Finding, frozen=True):
@@ -37,7 +37,7 @@ def check_prompts(run: Run) -> Iterator[Finding]:
     prompts, settings = _counted(run.requests), run.metadata.settings
     if not len(prompts):
         return
-    added, slack = prompts.tokens_in - prompts.input_tokens, prompts.input_tokens * _SLACK + _SLACK_TOKENS
+    added, slack = prompts.tokens_in - prompts.input_tokens, prompts.input_tokens * SLACK_SHARE + SLACK_TOKENS
     endpoints = [settings.endpoint or name for name in run.names["endpoint"]]
     template = np.array([0 if name == "completions" else TEMPLATE_TOKENS for name in endpoints])[prompts.endpoint]
     most = template + TOKENS_A_TURN * prompts.turn + prompts.field_tokens + _added_by_the_run(run) + slack
@@ -46,7 +46,7 @@ def check_prompts(run: Run) -> Iterator[Finding]:
     shorter, longer = total(added < -slack), total((added > most) & ~unbounded)
 
     plain = prompts[(prompts.turn == 0) & (prompts.field_tokens == 0) & ~unbounded]
-    templates = plain.model * len(endpoints) + plain.endpoint
+    templates = plain.model * len(endpoints) + plain.endpoint  # a number for each pair of model and API
     alike = (plain[templates == each] for each in np.flatnonzero(np.bincount(templates)))
     slope = max((_clear_slope(each.input_tokens, each.tokens_in) for each in alike), key=abs, default=0)
     if shorter or longer or slope:
@@ -68,7 +68,8 @@ def _counted(requests: Requests) -> Requests:
 def _added_by_the_run(run: Run) -> int:
     settings = run.metadata.settings
     body = json.dumps(settings.extra_body) if settings.extra_body else None
-    return len((settings.salt or "").encode()) + most_tokens_of(body) + _PASS_TOKENS * bool(settings.load.loop)
+    salt_tokens = len((settings.salt or "").encode())  # at most one a byte
+    return salt_tokens + most_tokens_of(body) + (_PASS_TOKENS if settings.load.loop else 0)
 
 
 def _clear_slope(ours: Floats, theirs: Floats) -> float:

@@ -13,12 +13,13 @@ from replay.analyze.metrics import Latency, Mask, known, total
 from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 
-_WORSE = 1.3  # times the typical peer's figure
+# Times the typical peer's figure. Less would blame a replica for its mix of requests, and more would hide a slow one.
+_WORSE = 1.3
 _LEAST_MS = {Latency.TTFT: 5, Latency.TPOT: 1, Latency.E2E: 5}  # a smaller difference is a machine's jitter
 _LEAST_SHARE = 0.01  # of its requests, by which it must lose more
 _STANDARD_ERRORS = 4  # replicas get different requests, so their latencies differ by chance
 _FALSE_ALARMS = 0.01  # for a fleet whose replicas all lose requests equally often
-_FEWEST_REQUESTS = 5
+_FEWEST_REQUESTS = 5  # with fewer, a replica's spread is unknown
 _HUNG, _LEAST_HUNG_MS = 3, 1000  # it had been silent for so many times the slowest reply when the run was stopped
 
 
@@ -67,7 +68,8 @@ def _losing(fleet: Requests, replicas: Mapping[str, Requests]) -> Iterator[Outli
             counts[url] = lost, lost + total(requests.ok)
     if len(counts) < 2:
         return
-    peer_lost, peer_count = sorted(counts.values(), key=lambda each: each[0] / each[1])[(len(counts) - 1) // 2]
+    by_share_lost = sorted(counts.values(), key=lambda each: each[0] / each[1])
+    peer_lost, peer_count = by_share_lost[(len(counts) - 1) // 2]
     peer = peer_lost / peer_count
     for url, (lost, count) in counts.items():
         is_large = lost / count > max(_WORSE * peer, peer + _LEAST_SHARE)

@@ -83,13 +83,15 @@ def check_delivery(run: Run) -> Iterator[Finding]:
     requests = run.requests
     buffered, packed = total(requests.buffered), total(requests.packed)
     long_enough = total(requests.ok & (requests.shown >= FEWEST_TO_TELL) & (requests.events > 0))
-    if buffered + packed >= max(_OFTEN * long_enough, 1 if long_enough < FEWEST_TO_TELL else 2):
+    fewest = 1 if long_enough < FEWEST_TO_TELL else 2  # one among many is a hiccup
+    if buffered + packed >= max(_OFTEN * long_enough, fewest):
         yield Bursts(buffered, packed, long_enough)
 
 
 def check_parser(run: Run) -> Iterator[Finding]:
     replies = replies_of(run.requests)
-    if len(held := replies[replies.held]):
+    held = replies[replies.held]
+    if len(held):
         unknown = total(np.isnan(held.ttft)), total(~held.has_tpot)
         yield HeldTokens(len(held), len(replies), *unknown, mild=len(held) < _OFTEN * len(replies))
 
@@ -134,6 +136,6 @@ def _miscounted(replies: Requests) -> int:
     ran_to_length = ~replies.counted & ~replies.stopped
     short = total(replies.short_of_events & ran_to_length)
     an_event_is_a_token = short < _OFTEN * total(ran_to_length)
-    return (
-        short if an_event_is_a_token else total(replies.short_of_events & (replies.unstreamed | (replies.events > 0)))
-    )
+    if an_event_is_a_token:
+        return short
+    return total(replies.short_of_events & (replies.unstreamed | (replies.events > 0)))

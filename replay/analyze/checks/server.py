@@ -32,8 +32,6 @@ def check_account(run: Run) -> Iterator[Finding]:
         yield OtherTraffic(surplus.other_output, surplus.other_prompt, *ours)
     if unread := run.metadata.unread_pages:
         yield UnreadPages(unread)
-    if (
-        TextKind.of(run.metadata.stored) in (TextKind.WORDS, TextKind.PROSE)
-        and ServerAccount.of([run]).acceptance_length
-    ):
+    is_generated = TextKind.of(run.metadata.stored) in (TextKind.WORDS, TextKind.PROSE)
+    if is_generated and ServerAccount.of([run]).acceptance_length:
         yield AcceptanceOnGeneratedText()

@@ -24,9 +24,9 @@ from replay.analyze.slo import Slo
 from replay.analyze.spoils import comparable
 from replay.analyze.steady import ThinWindow
 from replay.errors import InputError, setting
-from replay.sides import for_each
+from replay.settings import for_each
 
-_MOST = 1e9  # GPUs, or money an hour
+_MOST = 1e9  # GPUs, or money an hour: far above real use, and small enough for every product to stay finite
 _DAY_NS = 86_400 * 10**9
 
 
@@ -177,7 +177,8 @@ def compare(
     best: dict[str, Point] = {}
     for point in sorted(eligible, key=lambda point: point.dearness):
         best.setdefault(point.name, point)
-    ranking, sizings = list(best.values()), dict[str, Sizing]()
+    ranking = list(best.values())
+    sizings: dict[str, Sizing] = {}
     if target:
         configurations = _sized(configurations, target, eligible)
         sizings = {each.name: each.sizing for each in configurations if each.sizing}
@@ -220,7 +221,7 @@ def _read(path: Path, goal: Goal | None) -> _Result:
 
 
 def _name_of(path: Path, paths: list[Path]) -> str:
-    """As short as tells it from the others."""
+    """The shortest name that tells the path from the others."""
 
     def short(each: Path) -> str:
         return Path(os.path.abspath(each)).name.removesuffix(".parquet")
@@ -235,7 +236,9 @@ def _hardware(names: list[str], gpus: Sequence[float], prices: Sequence[float]) 
         if not all(isinstance(value, int | float) and 1 / _MOST <= value <= _MOST for value in values):
             raise InputError(f"{setting(name)} must be a number above 0, and at most {_MOST:,.0f}.")
         owners = distinct if len(values) == len(distinct) else names
-        given = set(zip(owners, for_each(name, values, len(owners), "paths"), strict=True)) if values else set()
+        if not values:
+            return {}
+        given = set(zip(owners, for_each(name, values, len(owners), "paths"), strict=True))
         if len(given) > len(distinct):
             raise InputError(f"{setting(name)} differs between paths of one name. Give each a name of its own.")
         return dict(given)
@@ -294,7 +297,8 @@ def _points(
     name: str, hardware: Hardware, tokens: Rate, results: Iterable[_Result], trends: list[Trend]
 ) -> Iterator[Point]:
     """A server that has changed over the days is what its runs have shown since."""
-    outdated = {run.path for trend in trends for run in trend.runs} - {x for each in trends for x in each.latest_paths}
+    latest = {path for trend in trends for path in trend.latest_paths}
+    outdated = {run.path for trend in trends for run in trend.runs} - latest
     for repeats in sorted(_grouped(results, lambda each: each.load), key=lambda group: group[0].load):
         steps = [each.step for each in repeats]
         current = [step for step in steps if step.report.path not in outdated] if _is_over_days(repeats) else steps

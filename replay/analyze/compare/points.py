@@ -10,7 +10,7 @@ from replay.analyze.capacity import Step
 from replay.analyze.checks import Audit, pooled
 from replay.analyze.document import Hidden, IfAny, Inline
 from replay.analyze.findings import Code
-from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
+from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate, all_hold
 from replay.analyze.report import Report
 from replay.settings import Load
 
@@ -55,7 +55,7 @@ class Point(msgspec.Struct, kw_only=True):
 
     @classmethod
     def of(cls, name: str, hardware: Hardware, tokens: Rate, steps: Sequence[Step]) -> Self:
-        reports, verdicts = [step.report for step in steps], {step.meets_slo for step in steps}
+        reports = [step.report for step in steps]
         values = {metric: _mean([report.steady_value(metric) for report in reports]) for metric in _EXPORTED}
         throughput, tpot, price = values[tokens], values[TPOT], hardware.gpu_hour_price
         per_gpu = None if throughput is None else throughput / hardware.gpus
@@ -77,7 +77,7 @@ class Point(msgspec.Struct, kw_only=True):
             tokens_per_s_per_gpu=per_gpu,
             cost_per_million_tokens=price / (per_gpu * 3600) * 1e6 if price and per_gpu else None,
             joules_per_million_tokens=power_w / throughput * 1e6 if power_w and throughput else None,
-            meets_slo=next(verdict for verdict in (False, None, True) if verdict in verdicts),  # of repeats, each must
+            meets_slo=all_hold(step.meets_slo for step in steps),  # of repeats, each must
             slo_attainment=_mean([figures.slo_attainment for figures in judged]),
             values=values,
             error_rate=fmean(report.figures.error_rate for report in reports),

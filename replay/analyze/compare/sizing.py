@@ -13,7 +13,7 @@ from replay.analyze.document import Hidden
 from replay.analyze.metrics import Rate
 from replay.errors import InputError, setting
 
-_MOST = 1e12
+_MOST = 1e12  # users, or requests a second: far above real use
 
 
 @dataclass(frozen=True)

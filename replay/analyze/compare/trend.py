@@ -11,8 +11,8 @@ from replay.analyze.metrics import Floats, Metric, Rate
 from replay.analyze.report import Report
 from replay.analyze.spoils import comparable
 
-FEWEST_DATED = 4
-_LEAST_STEP = 0.05
+FEWEST_DATED = 4  # runs: a step needs some before it to show the noise
+_LEAST_STEP = 0.05  # a smaller one may be real, but is not worth a line in a report
 _LEAST_NOISE = 0.01  # a few runs may agree by luck
 _FALSE_ALARMS = 0.05  # over all the places and figures of a trend
 

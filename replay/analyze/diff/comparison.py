@@ -131,7 +131,8 @@ def diff(
     runs = [*runs_a, *runs_b]
     reports, in_pairs = [report_of(run, slo) for run in runs], paired_rows(runs)
     conversations = timed_conversations(runs, paired=in_pairs is not None)
-    compared = list(map(Compared, runs, reports, in_pairs or map(own_rows, runs), conversations))
+    rows = in_pairs or [own_rows(run) for run in runs]
+    compared = [Compared(*each) for each in zip(runs, reports, rows, conversations, strict=True)]
     side_a, side_b = Side.of("a", path_a, compared[: len(runs_a)]), Side.of("b", path_b, compared[len(runs_a) :])
 
     findings = [msgspec.structs.replace(x, owner=side.label) for side in (side_a, side_b) for x in side.audit.findings]
@@ -148,7 +149,8 @@ def diff(
         of_a, of_b = runs_a[0].metadata.settings, runs_b[0].metadata.settings
         same_prompts = (of_a.salt, of_a.history) == (of_b.salt, of_b.history)
         pairs = describe_pairs(side_a, side_b, [latency for latency in Latency if latency in doubts], same_prompts)
-        notes += _prompt_counts(side_a, side_b) if same_requests else []
+        if same_requests:
+            notes += _prompt_counts(side_a, side_b)
     before, after = side_a.activities(), side_b.activities()
     return Diff(
         same_requests=same_requests,

@@ -28,8 +28,8 @@ from replay.analyze.document import Hidden
 from replay.analyze.metrics import Latency, LatencyMetric, Metric, Rate
 from replay.errors import InputError, setting
 
-MOST_RUNS_NEEDED = 100
-_USUAL_RUNS = 5
+MOST_RUNS_NEEDED = 100  # that are ever advised: a limit that needs more is too close to the change
+_USUAL_RUNS = 5  # as `ab` makes by default, and advised where the noise between runs is still unknown
 _FEWEST_TO_FAIL = 6  # requests: all six are slower by chance once in 64 times
 _GROSS = 1.0  # a slow spell may be the machine's, so it fails a limit only if it doubles the metric
 _LIMIT = re.compile(r"\s*(\w+)\s*=\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*%\s*")
@@ -143,7 +143,7 @@ def _rule(metric: Metric, limit: float, changes: Mapping[Metric, Change], contes
     if each.a == each.b == 0:
         return ruling(Ground.NO_INTERVAL, looks_within=True)
     if not (each.a and each.b):
-        improved = (each.b > each.a) == isinstance(metric, Rate)
+        improved = worsening(metric, each.b - each.a) < 0
         return ruling(Ground.WITHIN if improved else Ground.ZERO_ON_ONE_SIDE)
 
     worse_by = worsening(metric, each.change or 0)
@@ -159,7 +159,8 @@ def _rule(metric: Metric, limit: float, changes: Mapping[Metric, Change], contes
     looks_within = worse_by + flattered_by <= limit
     if each.low is None or each.high is None or each.estimate is None:
         return ruling(Ground.NO_INTERVAL, looks_within, max(_USUAL_RUNS, a.runs_for_an_interval(metric)))
-    if (at_most := max(worsening(metric, each.low), worsening(metric, each.high))) <= limit:
+    at_most = max(worsening(metric, each.low), worsening(metric, each.high))
+    if at_most <= limit:
         return ruling(Ground.WITHIN) if at_most + flattered_by <= limit else ruling(Ground.CLIENT, looks_within)
 
     runs = min(len(a.runs), len(b.runs))

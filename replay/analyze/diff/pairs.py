@@ -17,6 +17,7 @@ from replay.analyze.run import Run
 from replay.analyze.sessions import SessionTimes
 
 _PAIRED_LATENCIES = (Latency.TTFT, Latency.TPOT, Latency.E2E)
+# As many rows as a reader takes in at a glance.
 _BINS = 4
 _MOST_TAGS = 12
 _MOVERS = 5

@@ -24,7 +24,7 @@ from replay.analyze.sessions import Activity, SessionTimes
 from replay.analyze.standing import Standing, standings
 from replay.analyze.steady import ThinWindow
 
-FEWEST_ROWS = 2 * BLOCKS  # for an interval
+FEWEST_ROWS = 2 * BLOCKS  # for an interval: a block of one request has no spread of its own
 COMPARED_LATENCIES = [latency for latency in Latency if latency is not Latency.LAG]
 
 
@@ -74,7 +74,8 @@ class Compared:
             return 0
         requests = self.run.requests[self.rows]
         late_ms = np.nan_to_num(requests.lag) + requests.stamp_error
-        late_ms /= np.maximum(requests.tokens_out - 1, 1) if per_token else 1
+        if per_token:
+            late_ms /= np.maximum(requests.tokens_out - 1, 1)
         return float(late_ms.mean() if statistic == "mean" else np.quantile(late_ms, QUANTILES[statistic]))
 
 
@@ -108,9 +109,8 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
     def of(cls, name: str, path: str, compared: Sequence[Compared]) -> Self:
         reports = [each.report for each in compared]
         figures, audit = [report.figures for report in reports], pooled([report.audit for report in reports])
-        findings = [
-            each for each in audit.findings if not isinstance(each, ThinWindow | Drift)
-        ]  # a diff is of whole runs
+        # A diff is of whole runs, so what is said of the steady window does not apply.
+        findings = [each for each in audit.findings if not isinstance(each, ThinWindow | Drift)]
         slo, untrue = reports[0].slo, {quantity for report in reports for quantity in report.calculator.untrue}
         parts = [(each.run, each.run.owed) for each in compared]
         return cls(
@@ -138,7 +138,7 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def hit_rate(self) -> float | None:
-        """By its counters, or else by its replies."""
+        """Of the prefix cache: by the server's counters, or else by its replies."""
         counted = self.server_account.cache_hit_rate
         return self.hit_rates.cache_hit_rate if counted is None else counted
 
@@ -161,9 +161,11 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
             and each.conversations is not None
             and len(each.conversations)
         ]
+        if not timed:
+            return {}
         return {
             name: round(fmean(float(sessions.activities[name][chosen].mean()) for sessions, chosen in timed), 6)
-            for name in (Activity if timed else ())
+            for name in Activity
         }
 
     def runs_for_an_interval(self, metric: Metric) -> int:

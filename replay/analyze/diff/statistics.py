@@ -9,9 +9,9 @@ import numpy as np
 
 from replay.analyze.metrics import Floats, Integers
 
-ALPHA = 0.05
-BLOCKS = 10
-_RESAMPLES = 2000
+ALPHA = 0.05  # the chance of a false alarm: the usual 5%, which goes with 95% intervals
+BLOCKS = 10  # of a run. More would be too short to be independent, and fewer would widen the interval
+_RESAMPLES = 2000  # their spread is then within about 2% of what infinitely many would give
 
 Key = TypeVar("Key")
 
@@ -62,7 +62,9 @@ def holm(p_values: Mapping[Key, float]) -> dict[Key, float]:
     """Adjusted so that the chance of any false alarm in the family stays within ALPHA."""
     adjusted, highest = {}, 0.0
     for rank, key in enumerate(sorted(p_values, key=p_values.__getitem__)):
-        adjusted[key] = highest = max(highest, min(1.0, p_values[key] * (len(p_values) - rank)))
+        tests_left = len(p_values) - rank
+        highest = max(highest, min(1.0, p_values[key] * tests_left))
+        adjusted[key] = highest
     return adjusted
 
 

@@ -29,7 +29,7 @@ HEADLINE: tuple[Metric, ...] = (
     *(LatencyMetric(statistic, each) for each in (Latency.TTFT, Latency.TPOT) for statistic in ("median", "p99")),
     *(LatencyMetric("median", Latency.E2E), Rate.OUTPUT),
 )
-FEWEST_RUNS = 3
+FEWEST_RUNS = 3  # a side, for Welch's test: two runs say next to nothing of how much runs vary
 DRIFT = 1.4  # two runs of one server on busy cores can differ by this factor: see tools/same_server_study.py
 _LEAST_WAIT_MS = 5  # a smaller change of the wait is the client's jitter, however large as a share
 _B_LOSES, _A_LOSES = 0.001, 0.01  # of the requests. A gets more room, lest a flake there hide a regression
@@ -41,7 +41,7 @@ class Method(StrEnum):
 
     @property
     def least_change(self) -> float:
-        """That is worth a word."""
+        """The smallest change that is worth a word."""
         return 0.02 if self is Method.WELCH else 0.05
 
     @property
@@ -116,8 +116,10 @@ class Contest:
     @cached_property
     def broken(self) -> Side | None:
         """The side with clearly more broken replies, which cannot win either."""
-        sides = (self.b, self.a), (self.a, self.b)
-        return next((side for side, other in sides if broke_more(side.audit.work, other.audit.work)), None)
+        a, b = self.a.audit.work, self.b.audit.work
+        if broke_more(b, a):
+            return self.b
+        return self.a if broke_more(a, b) else None
 
     @cached_property
     def headline(self) -> tuple[Metric, ...]:
@@ -189,10 +191,12 @@ def _verdict(metric: Metric, each: Change, p_value: float, contest: Contest) -> 
     a, b, least = contest.a, contest.b, contest.method.least_change
     if abs(each.change) < least or is_jitter(metric, abs(each.b - each.a)):
         return Verdict.UNCLEAR, Reason.SMALL
-    is_clear = p_value < ALPHA if contest.method is Method.WELCH else each.low > least or each.high < -least
+    beyond_least = each.low > least or each.high < -least
+    is_clear = p_value < ALPHA if contest.method is Method.WELCH else beyond_least
     if not is_clear:
         return Verdict.UNCLEAR, Reason.NOISE
-    winner, other = (b, a) if (each.change > 0) == isinstance(metric, Rate) else (a, b)
+    b_is_better = each.change > 0 if isinstance(metric, Rate) else each.change < 0
+    winner, other = (b, a) if b_is_better else (a, b)
     if winner is contest.broken:
         return Verdict.UNCLEAR, Reason.BROKEN
     if winner is contest.loser:

@@ -1,14 +1,25 @@
 """Splits each request's TTFT among its causes, from what a client can see of one server.
 
-A prefill is taken to end at its request's first token, and to last as long as prompts of that length took at best. What
-is left of a TTFT after the client's own delay and the request's own prefill was spent waiting. The streams that were
-open meanwhile show for what. If they took plain decode steps, the server had time for the request but no room: a queue.
-If their steps were long, it was prefilling others. Where there is no sign of either, the wait is put down to nothing.
-What the server says comes first: a reply's own time in the queue, and that it was preempting meanwhile.
+A client sees when each request was sent, when its first token came, and the gaps in the streams that were open
+meanwhile. From those, a TTFT is taken apart in four steps, each of which shares out what the last one left:
+
+1. **The client**: how late it sent, and how late it may have read.
+2. **Its own prefill**, which ends at its first token, and lasts as long as prompts of that length took at best. The
+   part that was for tokens which the prefix cache should have held is a cache miss.
+3. **Others' prefills**: as much of its wait as those overlap.
+4. **A queue**: as much of the rest as the server spent decoding for others. It had time for the request, but no room.
+   A reply that states its own time in the queue gets at least that.
+
+What is left is unexplained. If the server was preempting meanwhile, that and the queue are put down to preemption.
 
 For example, a request waits 400 ms for its first token, and prompts like its own take 50 ms. A long prompt that was
-sent before it got its first token 300 ms into that wait, after a prefill of 500 ms, and the open streams stood still
-meanwhile. So 50 ms are its own prompt's, 300 another's prefill, and 50 are unexplained.
+sent before it has a prefill of 500 ms, and gets its first token 300 ms into that wait. No stream moves meanwhile.
+
+    -200 ms          0                          300       350       400
+      |--------------- the long prefill ---------|
+                     |------ other_prefills -----|-- ? ---|-- own ---|
+
+So 50 ms are its own prompt's, 300 another's prefill, and 50 are unexplained.
 """
 
 from dataclasses import dataclass
@@ -24,6 +35,8 @@ from replay.analyze.metrics import Floats, Mask
 
 
 class Cause(StrEnum):
+    """What a part of a TTFT was spent on."""
+
     OWN_PROMPT = auto()
     OTHER_PREFILLS = auto()
     QUEUE = auto()
@@ -44,6 +57,7 @@ class Split:
 
 
 def split(run: Timings) -> Split:
+    """Works on one server's requests at a time, and on only so many of those as keep the memory bounded."""
     rows = len(run)
     whole = Split(np.zeros((rows, len(Cause)), np.float32), np.zeros(rows), np.zeros(rows), np.zeros(rows, bool))
     for own, core in run.stretches():
@@ -53,44 +67,73 @@ def split(run: Timings) -> Split:
 
 
 def _split(run: Timings) -> Split:
-    streams, ttft, wait = Streams(run), run.first - run.sent, run.sent - run.due
-    cost, taken_up = prefill_cost(run, streams.step_ms), streams.taken_up()
-    lag, read_late = np.clip(run.lag, 0, wait), np.minimum(run.read_late, np.maximum(ttft - cost(run.uncached), 0))
-    prefill = np.minimum(cost(run.uncached), run.first - taken_up)
-    missed = np.nan_to_num(np.clip(run.reusable - run.cached, 0, run.uncached))
-    own = np.minimum(cost(run.uncached - missed), prefill)
-    waited = ttft - prefill - read_late
+    streams = Streams(run)
+    ttft, before_send = run.first - run.sent, run.sent - run.due
+    cost_of, taken_up = prefill_cost(run, streams.step_ms), streams.taken_up()
 
-    in_turn, began = _in_turn(run), run.first - prefill
-    # A request that later ones overtook was not waiting for their prefills, but only for those sent before it.
-    until = np.where(in_turn, run.first, np.minimum(began, np.maximum.accumulate(np.append(0, run.first[:-1]))))
-    since, missed_share = np.minimum(taken_up, until), 1 - own / np.maximum(prefill, 1e-9)
+    # 1. The client.
+    lag = np.clip(run.lag, 0, before_send)
+    read_late = np.minimum(run.read_late, np.maximum(ttft - cost_of(run.uncached), 0))
 
-    def behind(weights: Floats) -> Floats:
-        """Prefills that end together ran one after another, but none before the server took it up."""
-        spans = Spans.of(began, run.first, weights)
-        overlap = spans.within(run.sent, since) + np.minimum(spans.within(since, until), until - since)
-        return np.asarray(np.clip(overlap - weights * prefill * in_turn, 0, waited))
+    # 2. Its own prefill, and what that would have been without cache misses.
+    prefill = np.minimum(cost_of(run.uncached), run.first - taken_up)
+    missed_tokens = np.nan_to_num(np.clip(run.reusable - run.cached, 0, run.uncached))
+    own = np.minimum(cost_of(run.uncached - missed_tokens), prefill)
+    wait = _Wait(run, prefill, ms=ttft - prefill - read_late, taken_up=taken_up, in_turn=_in_turn(run))
 
-    # In a full batch, a short prefill is only part of its request's stay. A long one holds everybody up even so.
-    all_others, long_others = behind(np.ones(len(run))), behind(is_long(run, prefill).astype(float))
-    others = np.where(in_turn & streams.batch_was_full(began), long_others, all_others)
-    others_missed = np.minimum(behind(missed_share), others)
-    busy = streams.moving_ms(began) + all_others - others
-    queued = np.minimum(busy, waited - others) * in_turn
-    queued = np.maximum(queued, np.minimum(run.server_queue, waited) - others)
-    unexplained, short_of_kv = waited - others - queued, run.saw_preemption
+    # 3. Others' prefills. In a full batch, a short one is only part of its request's stay, which is the queue's time.
+    # A long one holds everybody up even so.
+    began = run.first - prefill
+    behind_any = wait.behind(np.ones(len(run)))
+    behind_long = wait.behind(is_long(run, prefill).astype(float))
+    others = np.where(wait.in_turn & streams.batch_was_full(began), behind_long, behind_any)
+    missed_share = 1 - own / np.maximum(prefill, 1e-9)
+    others_missed = np.minimum(wait.behind(missed_share), others)
+
+    # 4. A queue.
+    busy = streams.moving_ms(began) + behind_any - others
+    seen_queued = np.where(wait.in_turn, np.minimum(busy, wait.ms - others), 0)
+    stated_queued = np.minimum(run.server_queue, wait.ms) - others
+    queued = np.maximum(seen_queued, stated_queued)
+    unexplained = wait.ms - others - queued
+
+    preempting = run.saw_preemption
     parts = {
         Cause.OWN_PROMPT: own,
         Cause.OTHER_PREFILLS: others - others_missed,
         # With the wait for one of the run's own slots, which the server kept taken.
-        Cause.QUEUE: queued * ~short_of_kv + wait - lag,
-        Cause.PREEMPTION: (queued + unexplained) * short_of_kv,
+        Cause.QUEUE: np.where(preempting, 0, queued) + before_send - lag,
+        Cause.PREEMPTION: np.where(preempting, queued + unexplained, 0),
         Cause.CACHE_MISS: prefill - own + others_missed,
         Cause.CLIENT: lag + read_late,
-        Cause.UNEXPLAINED: unexplained * ~short_of_kv,
+        Cause.UNEXPLAINED: np.where(preempting, 0, unexplained),
     }
     return Split(np.column_stack([parts[cause] for cause in Cause]), prefill, others, streams.stalled)
+
+
+@dataclass(frozen=True)
+class _Wait:
+    """The part of each TTFT that was neither the client's nor the request's own prefill."""
+
+    run: Timings
+    prefill: Floats  # each request's own
+    ms: Floats
+    taken_up: Floats  # the earliest time at which the server can have begun that prefill
+    in_turn: Mask  # few later requests overtook it
+
+    def behind(self, weights: Floats) -> Floats:
+        """How much of it others' prefills filled, each of which counts by its weight."""
+        run = self.run
+        began = run.first - self.prefill
+        prefills = Spans.of(began, run.first, weights)
+        # A request that later ones overtook was not waiting for their prefills, but only for those sent before it.
+        earlier_answered = np.maximum.accumulate(np.append(0, run.first[:-1]))
+        until = np.where(self.in_turn, run.first, np.minimum(began, earlier_answered))
+        # Prefills that end together ran one after another, so once it was taken up they fill no more than the time.
+        since = np.minimum(self.taken_up, until)
+        overlap = prefills.within(run.sent, since) + np.minimum(prefills.within(since, until), until - since)
+        its_own = np.where(self.in_turn, weights * self.prefill, 0)
+        return np.asarray(np.clip(overlap - its_own, 0, self.ms))
 
 
 def _in_turn(run: Timings) -> Mask:

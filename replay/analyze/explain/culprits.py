@@ -12,7 +12,8 @@ from replay.analyze.explain.spans import Spans
 from replay.analyze.explain.timings import Named, Timings
 from replay.analyze.metrics import Floats, Integers, Mask
 
-_LEAST_BLAME = 0.02  # of the worst culprit's
+_LEAST_BLAME = 0.02  # of the worst culprit's cost: the many small ones would bury it
+# Requests that met no culprit: fewer cannot stand for the run without any.
 _FEWEST_UNTOUCHED, _LEAST_UNTOUCHED_SHARE = 20, 0.25
 
 

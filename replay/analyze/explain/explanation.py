@@ -19,7 +19,7 @@ from replay.analyze.run import Run
 from replay.analyze.runs import result_paths
 from replay.errors import InputError
 
-_NOTABLE_WAIT = 1.05  # p99 TTFT with the wait, over p99 TTFT without
+_NOTABLE_WAIT = 1.05  # p99 TTFT with the wait, over p99 TTFT without: from here it visibly differs from the report's
 
 
 class Inferred(Finding, frozen=True):
@@ -96,6 +96,9 @@ def explain(run: Run, report: Report) -> Explanation:
         if tail and cache.fit is Fit.NOT_REPORTED and timings.reusable.any():
             findings.append(MissesUnseen())
     hit_rate, culprits = report.figures.cache_hit_rate, tail.blame.culprits if tail else []
+    at_twice = None
+    if hit_rate is not None and cache.gain_at_twice is not None:
+        at_twice = hit_rate + cache.gain_at_twice
     return Explanation(
         path=report.path,
         requests=len(timings),
@@ -116,9 +119,7 @@ def explain(run: Run, report: Report) -> Explanation:
         effective_cache_tokens=cache.tokens,
         least_cache_tokens=cache.least_tokens,
         most_cache_tokens=cache.most_tokens,
-        cache_hit_rate_at_twice=None
-        if hit_rate is None or cache.gain_at_twice is None
-        else hit_rate + cache.gain_at_twice,
+        cache_hit_rate_at_twice=at_twice,
         cache_curve=cache.curve,
         server_account=account,
         report=report,

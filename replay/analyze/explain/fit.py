@@ -1,4 +1,9 @@
-"""Finds the size of LRU cache that would have hit what the server says that it hit, request by request."""
+"""Finds the size of LRU cache that would have hit what the server says that it hit, request by request.
+
+The model in `cache/lru.py` says what each request would hit in a cache of any size. Sizes are tried in steps of 3%, and
+the one whose hits are nearest to the replies' `cached_tokens` wins. It is reported only if it accounts for nearly every
+request. A run in which nothing missed, or nothing hit, gives only a bound.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,11 +18,13 @@ from replay.analyze.run import Run, trace_rows
 from replay.errors import InputError
 
 _SLACK_TOKENS, _SLACK_SHARE = 32, 0.03  # of a prompt: templates and tokenizers blur a count by so much
+# The server's block size is taken to be the largest power of two up to this that divides all its counts.
 _LARGEST_BLOCK = 256
-_FEWEST_MISSES = 3
-_LITTLE = 0.02  # of the reusable tokens
+_FEWEST_MISSES = 3  # fewer may be accidents, and place no size
+_LITTLE = 0.02  # of the reusable tokens: a cache that missed less kept all that matters
 _NOT_ALL = 0.1  # of them: a cache that missed more did not keep all, whatever the requests that missed had in common
-_SIZE_STEP = 1.03
+_SIZE_STEP = 1.03  # between the sizes that are tried: far finer than `_SIZE_SLACK`
+_AS_GOOD = 0.005  # of the range of errors: sizes this near to the best cannot be told from it
 _SIZE_SLACK = 1.3  # requests in flight blur the size by so much
 _MOST_MISFITS = 0.1  # requests that the size does not account for, for each that missed
 
@@ -85,7 +92,7 @@ def fit_cache(run: Run) -> CacheFit:
     # Whether a prompt hits one whose prefill is still under way depends on the scheduler, and not on the size.
     judged = np.zeros(len(lengths), bool)
     judged[at] = True
-    deepest = np.flatnonzero(np.diff(reuse.user, append=-1))
+    deepest = np.flatnonzero(np.diff(reuse.user, append=-1))  # each request's last run of reused blocks
     judged[reuse.user[deepest]] = first[reuse.last_user[deepest]] <= sent[reuse.user[deepest]]
     block = max(np.gcd.reduce(cached.astype(int), initial=_LARGEST_BLOCK), BLOCK_TOKENS) if cached.any() else 0
     ideal = reuse.hits(np.inf)
@@ -114,7 +121,8 @@ def _fit(reuse: Reuse, cached: Floats, judged: Mask, slack: Floats) -> CacheFit:
 
     sizes = np.exp(np.arange(np.log(BLOCK_TOKENS), np.log(reuse.enough_tokens * _SIZE_STEP), np.log(_SIZE_STEP)))
     errors = np.array([np.abs(reuse.hits(size) - cached)[judged].sum() for size in sizes])
-    least, most = sizes[errors <= errors.min() + 0.005 * (errors.max() - errors.min())][[0, -1]]
+    fitting = sizes[errors <= errors.min() + _AS_GOOD * (errors.max() - errors.min())]
+    least, most = fitting[0], fitting[-1]
     size = np.sqrt(least * most)
     misfits = (cached < reuse.hits(size / _SIZE_SLACK) - slack) | (cached > reuse.hits(size * _SIZE_SLACK) + slack)
     if (misfits & judged).sum() > _MOST_MISFITS * missed.sum():

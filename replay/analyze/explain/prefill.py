@@ -10,7 +10,7 @@ from replay.analyze.metrics import Floats, Mask
 _AT_BEST = 0.1  # the quantile of TTFT that stands for a prompt that nothing held up
 _AT_VERY_BEST = 0.02  # the same of the paces of a server's busy spells
 _STEEPEST = 2  # times as long a token: the most that a longer prompt may take beside a shorter one
-_LONG = 4  # times the median prefill, in tokens and in time
+_LONG = 4  # times the median prefill, in tokens and in time: beyond the usual spread of one workload's prompts
 
 
 def is_long(run: Timings, prefill: Floats) -> Mask:
@@ -24,7 +24,7 @@ def prefill_cost(run: Timings, step: float) -> Callable[[Floats], Floats]:
     """
     ttft = run.first - run.sent
     pace = _best_pace(run, min(step, 0.9 * ttft.min()))
-    bands = np.floor(2 * np.log2(run.uncached))
+    bands = np.floor(2 * np.log2(run.uncached))  # two for each doubling of the length
     lengths, best = np.zeros((2, len(np.unique(bands))))
     for index, band in enumerate(np.unique(bands)):
         lengths[index] = np.median(run.uncached[bands == band])

@@ -16,7 +16,7 @@ _LITTLE_WAIT = 0.25  # the quantile of waiting that a usual TTFT holds
 _TIMES_THE_MEDIAN = 1.25  # where all wait alike, none is slow
 _TAIL, _ALIKE = 0.05, 0.8  # the tail is the slowest so many, and those nearly as slow as they
 _QUICK = 0.1  # the quantile against which culprits are judged: they may have delayed the median too
-_LISTED = 10
+_LISTED = 10  # of the slowest requests: as many as fit on a screen
 
 
 class Slow(msgspec.Struct, frozen=True):
@@ -57,7 +57,8 @@ def slow_tail(run: Timings) -> Tail | None:
     shares = dict(zip(Cause, (of_tail / of_tail.sum()).tolist(), strict=True))
     if not len(run.preemptions[0]):  # the server does not count them, so a share of 0 would claim too much
         del shares[Cause.PREEMPTION]
-    causes, blamed = np.where(slow, extra.argmax(axis=1), -1).astype(np.int8), blame(run, parts, _notable_ms(quick))
+    causes = np.where(slow, extra.argmax(axis=1), -1).astype(np.int8)
+    blamed = blame(run, parts, _notable_ms(quick))
     slowest = []
     for at in np.flatnonzero(slow)[np.argsort(-felt[slow], kind="stable")[:_LISTED]]:
         culprit = run.named(blamed.held_by[at]) if blamed.held_by[at] >= 0 else None

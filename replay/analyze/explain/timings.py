@@ -15,7 +15,7 @@ from replay.analyze.metrics import MS, Floats, Integers, Mask, elapsed
 from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 
-_MOST_STEPS, _STEPS_A_STREAM = 1_000_000, 32
+_MOST_STEPS, _STEPS_A_STREAM = 1_000_000, 32  # gaps that are sampled, in all and of one reply: a million take 16 MB
 _STRETCH, _CONTEXT = 100_000, 10_000  # requests that are worked on at a time, and the neighbours that go with them
 
 
@@ -112,7 +112,7 @@ class Timings:
 
     @property
     def read_late(self) -> Floats:
-        """At most."""
+        """How late its first token may have been read, at most."""
         return self.requests.stamp_error[self.rows]
 
     @property
@@ -159,7 +159,8 @@ def _some_gaps(batch: EventBatch, count: int) -> tuple[Floats, Floats]:
     phases = np.random.default_rng(0).random(gap_counts.shape)  # so that streams are not all sampled at one age
     at = batch.starts[:, None] + (gap_counts * (np.arange(count) + phases) / count).astype(int)
     times = np.append(batch.times_ns, [0, 0]) / MS
-    return times[at] * (gap_counts > 0), times[at + 1] * (gap_counts > 0)
+    has_gaps = gap_counts > 0
+    return np.where(has_gaps, times[at], 0), np.where(has_gaps, times[at + 1], 0)
 
 
 def _longest_gaps(batch: EventBatch) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
 """Block ids, by which logs name the fixed-size pieces of a prompt. Equal ids mean equal text."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ import xxhash
 from replay.compile.conversation import Part, Passage
 from replay.compile.sources.advice import Cure, Refusal
 from replay.compile.sources.values import BadRow, label, nested, shown
+
+UNSHARED = "It has sessions but no block ids, so a turn shares no text with the turn before."
 
 
 def block_ids(value: Any, tokens: int, block_tokens: int | None, *, all_named: bool = True) -> Sequence[int]:
@@ -21,7 +24,8 @@ def block_ids(value: Any, tokens: int, block_tokens: int | None, *, all_named: b
     if not block_tokens:
         raise Refusal("has block ids of an unknown size", _likely_size(tokens, len(ids)))
     # The last block is partial, and some logs give it no id.
-    if not (tokens // block_tokens if all_named else 0) <= len(ids) <= -(-tokens // block_tokens):
+    fewest = tokens // block_tokens if all_named else 0
+    if not fewest <= len(ids) <= math.ceil(tokens / block_tokens):
         fault = f"has {len(ids)} block ids for {tokens:,} tokens, which does not fit blocks of {block_tokens}"
         raise BadRow(fault, _likely_size(tokens, len(ids)))
     try:
@@ -41,7 +45,8 @@ def message_of_length(tokens: int, ids: Sequence[int] = (), block_tokens: int = 
 
 def _likely_size(tokens: int, blocks: int) -> Cure:
     """The least power of two with which so many blocks hold the tokens."""
-    size = 1 << max(0, -(-tokens // blocks) - 1).bit_length()
+    least = max(math.ceil(tokens / blocks), 1)
+    size = 1 << (least - 1).bit_length()
     return Cure("pass {}", {"block_tokens": size}, "or the size that its blocks have")
 
 

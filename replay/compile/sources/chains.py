@@ -60,14 +60,16 @@ class _Earlier:
         found = next(self._begun_by(call, scope, marks), None)
         # Agents often rewrite the end of a prompt, but two first questions also share all but their ends.
         has_history = any(part.role == "assistant" for part in call.messages) if call.messages else scope is not None
-        for size in {len(marks), len(marks) - has_history} - {0}:
+        sizes = {len(marks), len(marks) - 1} if has_history else {len(marks)}
+        for size in sizes - {0}:
             ends = self._ends.setdefault((scope, size, marks[size - 1]), deque(maxlen=_MOST_CANDIDATES))
             ends.appendleft((call, len(marks)))
         return found
 
     def _begun_by(self, call: Call, scope: str | None, marks: Sequence[int]) -> Iterator[Call]:
         for size in range(len(marks), 0, -1):
-            if not (ends := self._ends.get((scope, size, marks[size - 1]))):
+            ends = self._ends.get((scope, size, marks[size - 1]))
+            if not ends:
                 continue
             shorter = [each for each, pieces in ends if (pieces < len(marks) if call.messages else _fits(each, call))]
             free = [each for each in shorter if self._is_free(each, call)]
@@ -88,7 +90,7 @@ class _Earlier:
         return max(fitting, key=lambda each: (each.input_tokens, each.start_ns), default=None)
 
     def _is_free(self, earlier: Call, call: Call) -> bool:
-        """A log may stamp an end a little after the client has moved on."""
+        """Whether nobody continues it yet, and it was over. A log may stamp an end a tenth of its time too late."""
         was_over = earlier.until_ns - call.start_ns <= (earlier.until_ns - earlier.start_ns) // 10
         return was_over and earlier not in self.continued
 
@@ -96,8 +98,10 @@ class _Earlier:
 def _marks(call: Call) -> Sequence[int]:
     """A number for each message or full block, which stands for it and for all before it."""
     if call.messages:
-        mark = 0
-        return [mark := hash((mark, part.role, part.content, part.extra)) for part in call.messages]
+        marks = [0]
+        for part in call.messages:
+            marks.append(hash((marks[-1], part.role, part.content, part.extra)))
+        return marks[1:]
     return call.blocks and (call.blocks[: call.input_tokens // call.block_tokens] or call.blocks)
 
 
@@ -112,4 +116,5 @@ def _fits(earlier: Call, call: Call) -> bool:
     if call.adds and not call.input_tokens:
         return True
     is_shown = call.adds or (bool(call.blocks) and call.session is not None)
-    return call.input_tokens >= earlier.input_tokens + (0 if is_shown else earlier.output_tokens or 0)
+    reply_tokens = 0 if is_shown else (earlier.output_tokens or 0)
+    return call.input_tokens >= earlier.input_tokens + reply_tokens

@@ -15,13 +15,13 @@ from replay.compile.sources.call import Call
 from replay.compile.sources.dialects import begins_with_a_result, generated_text, instructions_in
 from replay.compile.text.tokenizer import Tokenizer
 from replay.compile.tools import CALLS, DEFINITIONS, tool_counts
-from replay.trace.template import TEMPLATE_TOKENS
+from replay.trace.template import TEMPLATE_TOKENS, TOOLS_PREAMBLE_TOKENS
 
 # A server also counts its chat template. The usual ones add a default system prompt of up to 32 tokens, and 4 tokens
 # around each message.
 _USUAL_TEMPLATE, _USUAL_MARKS = 32, 4
 # Of a verbatim copy nothing can be missing, so the largest templates are allowed for. Those explain tools at length.
-_LARGEST_MARKS, _TOOL_INSTRUCTIONS = 12, 400
+_LARGEST_MARKS = 12
 # Two current tokenizers differ by about this share on the same text. An old one such as GPT-2's counts more.
 _FEWER_SHARE, _MORE_SHARE = 0.1, 0.25
 _CHARACTERS_A_TOKEN = 4  # of English, in any current tokenizer
@@ -127,7 +127,8 @@ class Counts:
         for call in checked:
             by_total = (call.total_tokens or 0) - call.input_tokens
             if call.input_tokens and by_total > (call.output_tokens or 0):
-                tally.remarks[_FROM_THE_TOTAL] += call.output_tokens is not None
+                if call.output_tokens is not None:
+                    tally.remarks[_FROM_THE_TOTAL] += 1
                 call.output_tokens = by_total
         with_text = [call for call in checked if call.reply and call.output_tokens is not None]
         for call, ids in zip(with_text, self._tokenizer.encode(map(reply_text, with_text)), strict=True):
@@ -140,7 +141,7 @@ def allowance(size: Size, call: Call) -> float:
     """By how much the log's count may exceed ours, with nothing missing."""
     template = _USUAL_TEMPLATE + _USUAL_MARKS * size.messages
     if call.is_verbatim:
-        template = TEMPLATE_TOKENS + _LARGEST_MARKS * size.messages + (_TOOL_INSTRUCTIONS if size.tools else 0)
+        template = TEMPLATE_TOKENS + _LARGEST_MARKS * size.messages + (TOOLS_PREAMBLE_TOKENS if size.tools else 0)
     return max(template, _FEWER_SHARE * call.input_tokens)
 
 

@@ -47,11 +47,15 @@ class Agent:
         return after
 
     def end(self, call: Call) -> None:
-        self.seen, self.ended[call] = call, None
+        self._see(call)
         if call is self.calls[-1] and self.parent and not call.background:
             if self.cause:
                 self.parent.ended.pop(self.cause, None)
-            self.parent.seen, self.parent.ended[call] = call, None
+            self.parent._see(call)
+
+    def _see(self, ended: Call) -> None:
+        self.seen = ended
+        self.ended[ended] = None  # a set that keeps its order
 
 
 def agents_of(calls: Sequence[Call], before: Mapping[Call, Call]) -> dict[Call, Agent]:
@@ -149,7 +153,8 @@ def in_stated_order(calls: Sequence[Call]) -> list[Call]:
     while sorter.is_active():
         for index in sorter.get_ready():
             heapq.heappush(ready, index)
-        sorter.done(index := heapq.heappop(ready))
+        index = heapq.heappop(ready)
+        sorter.done(index)
         found.append(ordered[index])
     return found
 
@@ -175,7 +180,8 @@ def stated_waits(calls: Sequence[Call], continued: Mapping[Call, Call]) -> Itera
                 awaited = its_own if edge.on_dispatch else Due([cause])
                 think_ns = max(due.think_ns, awaited.think_ns + edge.delay_ns)
                 due = Due([*due.after, *awaited.after], think_ns, max(due.floor_ns, awaited.floor_ns))
-        latest[call.session], earlier[call.id] = call, (call, due)
+        latest[call.session] = call
+        earlier[call.id] = call, due
         placed.add(call)
         yield due
 

@@ -7,6 +7,20 @@
    other's. Where the log does not say which prompt a call continues, `chains` finds out.
 4. `graph` gives each call its agent, what it waits for, and its pause.
 5. `prompts` builds each prompt, and generates what the log lacks.
+
+For example, a log has four calls:
+
+    call  session  from  to   messages
+    a     s        0 s   2 s  task
+    b     none     1 s   2 s  question
+    c     s        3 s   6 s  search
+    d     s        7 s   8 s  task, reply, findings
+
+d's prompt begins with a's, so it continues a. c continues nothing, but has their session and ran between them, so it
+is a sub-agent's. That makes two conversations. One is b alone, which starts at 1 s. The other starts at 0 s with a;
+c is sent 1 s after a has ended, and d 1 s after c. So a quicker server gets c and d sooner.
+
+Below, a call's *base* is the call whose prompt it continues. The log states some bases, and `chains` finds the others.
 """
 
 from collections import defaultdict
@@ -139,16 +153,12 @@ class Linker:
         for call, agent, due in zip(calls, agents, dues, strict=True):
             base = bases[call] if bases.get(call) in turn_of else None
             last, fidelity = prompts.add(call, base)
-            if fidelity in (Fidelity.LONGER, Fidelity.FRAGMENT):
-                self._tally.warnings[fidelity.value] += 1
-            elif fidelity is not Fidelity.EXACT:
-                remarks[fidelity.value] += 1
-            if fidelity is Fidelity.FROM_COUNTS and base and not call.resends_history:
-                remarks[_ASSUMED] += call.cached_tokens is None
+            self._note(fidelity, call, base)
             turn = _turn(call, last + 1)
             turn.agent, turn.think_ns, turn.offset_ns = agent, due.think_ns, due.floor_ns
             after = sorted({turn_of[each] for each in due.after})
-            turn.after = None if after == [len(turns) - 1] or not turns else after
+            follows_the_last = not turns or after == [len(turns) - 1]  # which needs no saying
+            turn.after = None if follows_the_last else after
             turn_of[call] = len(turns)
             turns.append(turn)
         conversation = Conversation(prompts.tree.parts, turns, self._start_ns(calls[0]), calls[0].session_id)
@@ -157,8 +167,17 @@ class Linker:
         conversation.logged_cached = sum(call.cached_tokens or 0 for call in counted)
         return conversation
 
+    def _note(self, fidelity: Fidelity, call: Call, base: Call | None) -> None:
+        if fidelity in (Fidelity.LONGER, Fidelity.FRAGMENT):
+            self._tally.warnings[fidelity.value] += 1
+        elif fidelity is not Fidelity.EXACT:
+            self._tally.remarks[fidelity.value] += 1
+        reuse_is_known = call.resends_history or call.cached_tokens is not None
+        if fidelity is Fidelity.FROM_COUNTS and base and not reuse_is_known:
+            self._tally.remarks[_ASSUMED] += 1
+
     def _start_ns(self, first: Call) -> int | None:
-        """Of a conversation. One with no time cannot be placed among others that have one."""
+        """When a conversation starts. One with no time cannot be placed among others that have one."""
         if first.place:
             self._openers.setdefault(first.is_timed, first.place)
         if len(self._openers) == 2:
@@ -197,11 +216,19 @@ def _edges(call: Call) -> Sequence[Edge]:
 
 def _turn(call: Call, stop: int) -> Turn:
     tokens = call.asked_tokens or call.output_tokens
-    reply = None if tokens or not call.reply else reply_text(call) or None
-    turn = Turn(stop, reply, output_tokens=tokens or 0)
-    turn.leave_tokens, turn.leave_ns, turn.tenant_headers = call.leave_tokens, call.leave_ns, call.tenant_headers
-    turn.model, turn.tag, turn.endpoint, turn.extra = call.model, call.tag, call.endpoint, call.extra
-    return turn
+    text_to_count = reply_text(call) if call.reply and not tokens else ""
+    return Turn(
+        stop,
+        text_to_count or None,
+        output_tokens=tokens or 0,
+        model=call.model,
+        tag=call.tag,
+        endpoint=call.endpoint,
+        extra=call.extra,
+        leave_tokens=call.leave_tokens,
+        leave_ns=call.leave_ns,
+        tenant_headers=call.tenant_headers,
+    )
 
 
 def _stated_bases(calls: Sequence[Call]) -> tuple[dict[Call, Call], set[Call]]:
@@ -234,7 +261,8 @@ def _in_turn(calls: Sequence[Call]) -> dict[Call, Call]:
 
 def _find_openings(firsts: Sequence[Call]) -> None:
     """Tokens that a first call found in the cache are an opening, such as a system prompt, that an earlier one had."""
-    writers: dict[str, Call | None] = {}  # the call that may have put each opening in the cache
+    # The call that may have put each opening in the cache: the last to miss it, and None once another has hit it.
+    writers: dict[str, Call | None] = {}
     for call in firsts:
         kind = f"{call.tag}/{'sub-agent' if call.parent else 'main'}"
         if call.cached_tokens:
@@ -242,7 +270,7 @@ def _find_openings(firsts: Sequence[Call]) -> None:
             if writer := writers.get(kind):
                 writer.opening = (kind, min(call.cached_tokens, writer.input_tokens))
             writers[kind] = None
-        elif writers.get(kind, call):
+        elif kind not in writers or writers[kind] is not None:
             writers[kind] = call
 
 
@@ -251,8 +279,10 @@ def _grouped(calls: Sequence[Call], bases: Mapping[Call, Call]) -> Iterable[list
     above: dict[Hashable, Hashable] = {}  # a forest, in which the things that belong together have one root
 
     def root(member: Hashable) -> Hashable:
-        while (up := above.get(member, member)) != member:
-            above[member], member = above.get(up, up), up
+        while above.get(member, member) != member:
+            parent = above[member]
+            above[member] = above.get(parent, parent)  # which shortens the way for the next time
+            member = parent
         return member
 
     by_id = {call.id: call for call in calls if call.id}

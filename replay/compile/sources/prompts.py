@@ -92,7 +92,8 @@ class Prompts:
         # Messages that were not logged have no place, and stand before the last of those that were.
         added = [index for index, part in zip(path[1:], new, strict=True) if not part.passages]
         unplaced = len(logged) - len(kept)
-        return _Built(path[-1], [*kept, *([last] * unplaced + added)[len(added) :]])
+        places = ([last] * unplaced + added)[len(added) :]  # the last `unplaced` of them
+        return _Built(path[-1], [*kept, *places])
 
     def _taken_over(self, call: Call, base: Call) -> tuple[list[int], int, list[Part]]:
         """What a prompt has of its base's: the places of the logged messages, the last index, and what follows."""

@@ -87,18 +87,22 @@ def _logs_among(paths: list[Path], candidates: Candidates, reading: Reading) -> 
     for path in paths:
         with contextlib.suppress(InputError):  # if the folder is no log, reading the file will say the same
             for table in tables([path], reading.traffic, candidates.hints, Tally(), _no_progress):
-                if not isinstance(found := candidates.recognise(table, strictly=True)[0], Format):
+                found, _ = candidates.recognise(table, strictly=True)
+                if not isinstance(found, Format):
                     logs.setdefault(found.name, []).append(path)
     chosen = [path for alike in logs.values() for path in alike]
-    if chosen and (others := sorted(set(paths) - set(chosen))):
+    others = sorted(set(paths) - set(chosen))
+    if chosen and others:
         reading.tally.say(f"Of these, {len(others):,} are not {' or '.join(logs)} and were left out: {listed(others)}.")
     return chosen
 
 
 def _first_turns(conversations: Iterator[Conversation], tally: Tally) -> Iterator[Conversation]:
     for conversation in conversations:
-        tally.remarks[_LATER_CALLS] += len(conversation.turns) - (not conversation.is_branch)
-        if not conversation.is_branch:
+        if conversation.is_branch:  # even its first turn is a later one
+            tally.remarks[_LATER_CALLS] += len(conversation.turns)
+        else:
+            tally.remarks[_LATER_CALLS] += len(conversation.turns) - 1
             del conversation.turns[1:]
             yield conversation
 

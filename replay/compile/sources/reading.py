@@ -9,14 +9,14 @@ from replay.compile.recipe import Traffic
 from replay.compile.sources.advice import SKIP_BAD_ROWS, Cure, Refusal
 from replay.compile.sources.dialects import Translation
 from replay.compile.sources.files import SourceTable
-from replay.compile.sources.values import BadRow, Broken, CutShort, Record, shown
+from replay.compile.sources.values import BadRow, Broken, CutShort, SourceRecord, shown
 from replay.errors import InputError
 
 Binding = dict[str, tuple[str, ...]]  # for each role, such as `prompt`, the keys that lead to its value
 RowError = Skip | BadRow | InputError
 ROW_ERRORS = (Skip, BadRow, InputError)
 
-_BAD_ROWS_SHOWN = 3
+_BAD_ROWS_SHOWN = 3  # enough to see what they have in common; the rest are counted
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Reading:
             case InputError():
                 raise InputError(f"{place} {error.message}") from None
 
-    def records(self, table: SourceTable) -> Iterator[tuple[str, Record]]:
+    def records(self, table: SourceTable) -> Iterator[tuple[str, SourceRecord]]:
         """Of a file that is written a line at a time, and whose writer may be at work still, or have been killed."""
         for place, value in table.rows:
             if isinstance(value, dict):
@@ -69,4 +69,5 @@ class Reading:
         fields, parts = (", ".join(sorted(names)[:12]) for names in unsent)
         if fields:
             self.tally.say(f"Fields that a chat does not have, or that may hold a secret, are not sent: {fields}.")
-        self.tally.warnings[f"Kinds of content or tool that a chat cannot hold are not sent: {parts}."] = bool(parts)
+        if parts:
+            self.tally.warnings[f"Kinds of content or tool that a chat cannot hold are not sent: {parts}."] = 1

@@ -23,28 +23,28 @@ from replay.compile.sources.datasets import (
 from replay.compile.sources.dialects import is_lone_message
 from replay.compile.sources.files import AS_TEXT, Hints, SourceTable
 from replay.compile.sources.logs import LOGS, LogReader
-from replay.compile.sources.values import Record, plain, shown
+from replay.compile.sources.values import SourceRecord, plain, shown
 from replay.errors import InputError, setting
 
-Stream = type[LogReader] | MessageRows  # a format whose rows mean something only together
-STREAMS: Sequence[Stream] = (*LOGS, MessageRows())  # tried before those of datasets
+StreamFormat = type[LogReader] | MessageRows  # a format whose rows mean something only together
+STREAMS: Sequence[StreamFormat] = (*LOGS, MessageRows())  # tried before those of datasets
 _LOOK_AHEAD = 20  # rows in which a format may show itself
 _OF_PLAIN_ROWS = {"prompt", "messages", "input_tokens", "time"}
 _LOG_LOOK_AHEAD = 200  # a log may open with much bookkeeping
 
 
-def _has_branches(record: Record) -> bool:
+def _has_branches(record: SourceRecord) -> bool:
     turns = record["turns"] if isinstance(record.get("turns"), list) else []
     return any(isinstance(turn, dict) and turn.keys() & {"forks", "spawns", "messages"} for turn in turns)
 
 
-def _is_of_a_tree(record: Record) -> bool:
+def _is_of_a_tree(record: SourceRecord) -> bool:
     has_relatives = bool(record.keys() & {"parent_id", "parent_message_id", "replies", "children"})
     return "message_tree_id" in record or (has_relatives and is_lone_message(record))
 
 
 # Formats that we know and do not read. Some would pass for one that we do.
-_UNREAD: dict[str, Callable[[Record], bool]] = {
+_UNREAD: dict[str, Callable[[SourceRecord], bool]] = {
     "an HTTP archive (HAR)": lambda record: isinstance(record.get("log"), dict) and "entries" in record["log"],
     "an ATIF trajectory": lambda record: str(record.get("schema_version")).startswith("ATIF"),
     "a trie workload": lambda record: record.keys() >= {"input_prompt_length", "tool_call_output_length"},
@@ -58,7 +58,7 @@ class Candidates:
     """The formats that the user's flags leave open."""
 
     traffic: Traffic
-    streams: Sequence[Stream]
+    streams: Sequence[StreamFormat]
     formats: Sequence[Format]
 
     @classmethod
@@ -78,7 +78,8 @@ class Candidates:
             formats = list(GENERIC)
         if not traffic.columns:
             return cls(traffic, streams, formats)
-        if not (able := [each for each in formats if traffic.columns.keys() <= each.columns.keys()]):
+        able = [each for each in formats if traffic.columns.keys() <= each.columns.keys()]
+        if not able:
             unknown = traffic.columns.keys() - {role for each in formats for role in each.columns}
             problem = f"{min(unknown)} is not a role here" if unknown else "these roles do not go together"
             raise InputError(
@@ -94,10 +95,11 @@ class Candidates:
 
     def _is_header(self, names: list[str], maybe_prose: bool) -> bool:
         bindings = ((each, each.bind(names, self.traffic.columns)) for each in self.formats)
-        is_of_rows = any(each.needs <= bound.keys() and len(bound) > maybe_prose for each, bound in bindings)
+        fewest = 2 if maybe_prose else 1  # a line of prose may be one known name by chance
+        is_of_rows = any(each.needs <= bound.keys() and len(bound) >= fewest for each, bound in bindings)
         return is_of_rows or any(each.recognises(dict.fromkeys(names, "")) for each in self.streams)
 
-    def recognise(self, table: SourceTable, strictly: bool = False) -> tuple[Format | Stream, SourceTable]:
+    def recognise(self, table: SourceTable, strictly: bool = False) -> tuple[Format | StreamFormat, SourceTable]:
         """The format of a file, and all its rows. `strictly` does not take a stream format on the user's word."""
         top: list[tuple[str, Any]] = []
         for size in (_LOOK_AHEAD, _LOG_LOOK_AHEAD):
@@ -121,7 +123,7 @@ class Candidates:
             return self.recognise(table._replace(rows=items, unwrapped=True), strictly)
         raise self._unknown(table, records)
 
-    def _stream(self, records: list[Record], file: str) -> Stream | None:
+    def _stream(self, records: list[SourceRecord], file: str) -> StreamFormat | None:
         if not (self.traffic.format or any(self.traffic.columns.values())):
             for name, shows in _UNREAD.items():
                 if any(map(shows, records)):
@@ -134,7 +136,7 @@ class Candidates:
             raise InputError(f"{file} is read as {found.name}, whose columns are fixed. Remove {setting('columns')}.")
         return None
 
-    def _format(self, records: list[Record]) -> Format | None:
+    def _format(self, records: list[SourceRecord]) -> Format | None:
         named = {role for role, name in self.traffic.columns.items() if name}
         for each in self.formats:
             rows = [by_role(record, each.bind(record, self.traffic.columns)) for record in records]
@@ -143,7 +145,7 @@ class Candidates:
                 return each
         return None
 
-    def _unknown(self, table: SourceTable, records: list[Record]) -> InputError:
+    def _unknown(self, table: SourceTable, records: list[SourceRecord]) -> InputError:
         file, is_json = table.name, ".json" in table.name
         columns, named = ", ".join(shown(key) for key in itertools.islice(records[0], 20)), self.traffic.columns
         for role, name in sorted(named.items()):

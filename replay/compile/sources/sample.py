@@ -28,11 +28,11 @@ from replay.compile.sources.read import finished
 from replay.compile.sources.reading import Reading
 from replay.compile.sources.recognise import Candidates
 from replay.compile.sources.side_by_side import cores, side_by_side
-from replay.compile.sources.values import Record
+from replay.compile.sources.values import SourceRecord
 from replay.errors import InputError
 
 _FORMATS = ("sharegpt", "openai")
-_SPELLINGS = ({"speaker": "from", "text": "value"}, {"speaker": "role", "text": "content"})
+_AS_SHAREGPT, _AS_OPENAI = {"speaker": "from", "text": "value"}, {"speaker": "role", "text": "content"}
 _Label = Annotated[str, msgspec.Meta(max_length=100)] | int | None
 _Order = str  # the speakers of a chat, in turn. Empty for one that is not plain, or has a blank message
 _speaker_of, _text_of = attrgetter("speaker"), attrgetter("text")
@@ -154,7 +154,7 @@ class _Scan:
         return finished(chat)
 
 
-def _plain_row(found: Format, example: Record) -> type:
+def _plain_row(found: Format, example: SourceRecord) -> type:
     """A struct for rows like this one: labels, and messages that are each a speaker and a text."""
     binding = found.bind(example, {}) if isinstance(example, dict) else {}
     if binding.keys() != {"messages"}:
@@ -163,7 +163,7 @@ def _plain_row(found: Format, example: Record) -> type:
     labels = [name for name in example if name != key]
     if not all(names_label(name) and not shaping_role(name) for name in labels):
         raise ValueError("its other columns must be weighed")
-    spelling = _SPELLINGS["'role'" in repr(example[key])[:200]]
+    spelling = _AS_OPENAI if "'role'" in repr(example[key])[:200] else _AS_SHAREGPT
     fields = [("speaker", Literal[tuple(PLAIN_SPEAKERS)]), ("text", str)]
     message = msgspec.defstruct("Message", fields, rename=spelling, forbid_unknown_fields=True, gc=False)
     names = {"messages": key} | {f"label_{number}": name for number, name in enumerate(labels)}

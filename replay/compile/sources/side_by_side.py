@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TypeVar
 
 _T = TypeVar("_T")
-_MOST_CORES = 8
+_MOST_CORES = 8  # each is a fork, and a shared machine should keep some for others
 
 
 def cores() -> int:
@@ -34,7 +34,8 @@ def _forked(work: Callable[[], object]) -> Iterator[IO[bytes]]:
     reading, writing = os.pipe()
     with open(reading, "rb") as answer:
         with open(writing, "wb") as pipe, warnings.catch_warnings(action="ignore"):
-            if not (child := os.fork()):
+            child = os.fork()
+            if not child:
                 try:
                     answer.close()
                     pickle.dump(work(), pipe)

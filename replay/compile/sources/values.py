@@ -16,11 +16,11 @@ from replay.compile.sources.advice import Cure, Refusal
 from replay.errors import setting
 from replay.secrets import HIDDEN, is_secret
 
-Record = dict[str, Any]  # a row as the file has it
-Row = dict[str, Any]  # a record's values by their role, such as `prompt`, whatever the file calls them
+SourceRecord = dict[str, Any]  # a row as the file has it
+SourceRow = dict[str, Any]  # a record's values by their role, such as `prompt`, whatever the file calls them
 
-MOST_ROW_CHARACTERS = 32 << 20
-MOST_DEPTH = 100
+MOST_ROW_CHARACTERS = 32 << 20  # room for millions of tokens, and small enough to parse in memory
+MOST_DEPTH = 100  # far deeper than any real row, and within Python's limit on recursion
 TOO_LARGE = f"is over the limit of {MOST_ROW_CHARACTERS >> 20} MiB a row"
 TOO_DEEP = f"is nested deeper than the limit of {MOST_DEPTH} levels"
 
@@ -97,7 +97,8 @@ def text(value: Any, what: str) -> str:
             raise BadRow(f"has {shown(value)} as its {what}, which is not text")
         return "" if is_blank(value) else str(value)
     try:
-        value.isascii() or value.encode()
+        if not value.isascii():
+            value.encode()
     except UnicodeEncodeError as error:
         if "\udc80" <= value[error.start] <= "\udcff":  # how the decoder marks a byte that it cannot read
             raise BadRow(
@@ -129,7 +130,8 @@ def texts_in(value: Any) -> Iterator[str]:
     """Every string in a cell, in order."""
     pending = [value]
     while pending:
-        if isinstance(value := pending.pop(), str):
+        value = pending.pop()
+        if isinstance(value, str):
             yield value
         elif isinstance(value, list | dict):
             pending += reversed(value.values() if isinstance(value, dict) else value)
@@ -244,8 +246,11 @@ def time_ns(value: Any, unit: str | None, date_order: str | None) -> int:
         spelled = str(value).strip()
         date = _date(spelled, date_order)
         beyond = _NANOSECONDS.search(spelled)  # `datetime` stops at microseconds
-        time = (date - _EPOCH if date.tzinfo else date.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND * 1000
-        time += int(beyond[1].ljust(3, "0")) if beyond else 0
+        if not date.tzinfo:
+            date = date.replace(tzinfo=UTC)
+        time = (date - _EPOCH) // _MICROSECOND * 1000
+        if beyond:
+            time += int(beyond[1].ljust(3, "0"))
     if abs(time) >= 2**62:
         raise BadRow(f"has the time {shown(value)}, which is out of range (check {setting('time_unit')})")
     return time
@@ -261,7 +266,8 @@ def pause_ns(value: Any, key: str, given_unit: str | None) -> int:
     if number and unit is None:
         cure = Cure("pass {}", {"time_unit": "s"}, _ANY_UNIT)
         raise Refusal(f"has the delay {shown(value)}, which shows no unit", cure)
-    if not 0 <= (pause := round(number * UNIT_NS[unit or "s"])) < 2**55:
+    pause = round(number * UNIT_NS[unit or "s"])
+    if not 0 <= pause < 2**55:
         raise BadRow(f"has {shown(value)} as its delay, which is not from 0 to a year")
     return pause
 

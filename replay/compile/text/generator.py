@@ -1,9 +1,14 @@
-"""Generates text of an exact length in tokens: random words, or cuts from the user's prose."""
+"""Generates text of an exact length in tokens: random words, or cuts from the user's prose.
+
+Encoding every prompt to check its length would be slow. So `Words` uses only words that are one token, both alone and
+after a space, and relies on a rule: n of them, joined by spaces, are n tokens. A sample of the text is encoded to check
+that. If the rule ever breaks, the work starts again, and from then on each text is encoded and fitted.
+"""
 
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,18 +18,18 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
-from replay.compile.conversation import Passage, Tally
+from replay.compile.conversation import Part, Passage, Tally
 from replay.compile.draws import Stream, scrambled
 from replay.compile.text.tokenizer import SYLLABLE_WORDS, Ids, Tokenizer
 from replay.errors import InputError, setting
 
 _T = TypeVar("_T")
-_FEWEST_WORDS = 64
-_FEW_WORDS = 500
-_FEWEST_TOGETHER = 2
+_FEWEST_WORDS = 64  # with fewer, prompts would often begin alike by chance, so made-up words are used and fitted
+_FEW_WORDS = 500  # in a text: for fewer, the fixed cost of a call into NumPy or Arrow outweighs its speed
+_FEWEST_TOGETHER = 2  # short messages: one alone has nobody to share that cost with
 _CHECK_ALLOWANCE, _CHECKED_SHARE = 10_000, 0.002  # the tokens encoded as a sample: so many, and this share of all
-_OPENING_TOKENS = 12
-_MOST_PROSE_CHARACTERS = 16_000_000
+_OPENING_TOKENS = 12  # two starts in the prose count as one if so many tokens agree, which is less than a cache's block
+_MOST_PROSE_CHARACTERS = 16_000_000  # all of it is encoded before the first prompt, and it gives millions of starts
 _PROSE_CHUNK = re.compile(r".{1,50000}(?:\Z|(?<=\S)(?= \S))|.{1,50000}", re.DOTALL)  # ends before a word if it can
 
 
@@ -33,6 +38,7 @@ class RuleBroken(Exception):
 
 
 def despite_broken_rule(action: Callable[[], _T]) -> _T:
+    """Tries once more if the rule that n words are n tokens broke. The second try fits each text."""
     try:
         return action()
     except RuleBroken:
@@ -68,7 +74,8 @@ class Words:
     def write(self, passages: Sequence[Passage]) -> tuple[str, Ids]:
         if self._last and not self.checks_all and len(passages) == 1:
             # A history often holds the last prompt's final message again, less its last few words.
-            [passage], (longer, text, ids) = passages, self._last
+            [passage] = passages
+            longer, text, ids = self._last
             if replace(passage, tokens=longer.tokens) == longer and passage.tokens <= longer.tokens:
                 return text.rsplit(" ", longer.tokens - passage.tokens)[0], ids[: passage.tokens]
         picks = np.concatenate([self._picks(passage) for passage in passages])
@@ -199,7 +206,8 @@ class Prose:
         for passage in passages:
             for number, size in zip(passage.numbers, passage.block_sizes(), strict=True):
                 start = int(self._starts[self._start_of[passage.space, number] % len(self._starts)])
-                blocks += [(start, size)] if size else []
+                if size:
+                    blocks.append((start, size))
         if len(blocks) == 1:
             return self._block(*blocks[0])
         text = " ".join(self._recent_block(*block)[0] for block in blocks)
@@ -250,7 +258,8 @@ def _read_prose(path: Path, tally: Tally) -> str:
             encoding = json.detect_encoding(file.read(4))
         with path.open(encoding=encoding) as file:
             text = file.read(_MOST_PROSE_CHARACTERS)
-            tally.remarks[f"Only the first {len(text):,} characters of {path} were used."] = len(file.read(1))
+            if file.read(1):
+                tally.say(f"Only the first {len(text):,} characters of {path} were used.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give {setting('text')} a text file.") from None
     except UnicodeError:
@@ -282,3 +291,15 @@ def _fit(tokenizer: Tokenizer, text: str, tokens: int, more: str = "") -> tuple[
             raise InputError(f"Found no text that {tokenizer.name} encodes to {tokens} tokens. Try another length.")
         length = tokenizer.count(fitted)
     return fitted, tokenizer.encode([fitted])[0]
+
+
+def write_text(parts: Iterable[Part], writer: Words | Prose) -> None:
+    """Gives each part its whole `content` and `ids`, in the place of its description."""
+    described = [part for part in parts if part.passages or part.padding]
+    for part, (text, ids) in zip(described, writer.write_each([part.generated for part in described]), strict=True):
+        if part.content and not part.passages:
+            text, ids = f"{part.content} {text}", part.ids + ids
+        part.content, part.ids, part.passages, part.padding = text, ids, [], []
+        if part.extra and "content" in (fields := json.loads(part.extra)):  # images, which come after the text
+            fields["content"] = [{"type": "text", "text": text}, *(it for it in fields["content"] if "text" not in it)]
+            part.extra = json.dumps(fields, separators=(",", ":"))

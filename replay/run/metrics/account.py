@@ -19,7 +19,7 @@ from replay.run.shard.messages import TokenCounts
 from replay.wire.metrics import COUNTERS, GAUGES, SHARES, Meaning, Reading
 
 _MOST_POINTS = 1000  # about as many as a chart has pixels
-_MOST_POINTS_OF_ALL_PAGES = 16_000
+_MOST_POINTS_OF_ALL_PAGES = 16_000  # each page's series is stored too, and a result's metadata must stay small
 _ALWAYS_LISTED = (Meaning.RUNNING, Meaning.WAITING, Meaning.KV_CACHE)
 _COUNTERS_OVER_TIME = (Meaning.PREEMPTIONS, Meaning.OUTPUT_TOKENS, Meaning.ENERGY_J)
 
@@ -62,7 +62,8 @@ def changes(pages: Sequence[PageHistory], unmeasured: TokenCounts) -> dict[Meani
     }
     moved: dict[Meaning, float] = {}
     for meaning in COUNTERS:
-        if (change := _total(pages, [page.last for page in pages], meaning)) is None:
+        change = _total(pages, [page.last for page in pages], meaning)
+        if change is None:
             continue
         sources = [pages[index] for index in _sources(pages, meaning)]
         counted_before = sum(page.first.get(meaning, 0) - page.found.get(meaning, 0) for page in sources)

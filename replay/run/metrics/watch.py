@@ -42,7 +42,8 @@ class Watch:
                 self._say_why_missing(route, replicas[index] if is_own else None)
                 continue
             page, reading = found
-            if (address := route.target.origin + page.path) not in addresses:  # else it would be counted twice
+            address = route.target.origin + page.path
+            if address not in addresses:  # else it would be counted twice
                 addresses.add(address)
                 self._pages.append(page)
                 self._histories.append(PageHistory(route.target.shown, is_own, found=reading, first=reading))
@@ -124,13 +125,13 @@ class Watch:
         while True:
             self._read_again()
             held, kv_cache = load_on(pages, [page.last for page in pages])
-            before, state = state, (held, kv_cache, changes(pages, TokenCounts()).get(Meaning.OUTPUT_TOKENS))
+            tokens = changes(pages, TokenCounts()).get(Meaning.OUTPUT_TOKENS)
+            before, state = state, (held, kv_cache, tokens)
             now_s = time.monotonic()
             if state != before:
                 moved_s = now_s
-            idle = (
-                None if held is None else held <= (held_before or 0) and (kv_cache or 0) <= (kv_before or 0) + _SPARE_KV
-            )
+            cache_is_free = (kv_cache or 0) <= (kv_before or 0) + _SPARE_KV
+            idle = None if held is None else (held <= (held_before or 0) and cache_is_free)
             is_still = now_s > moved_s + (_QUIET_S if held is None else _STUCK_S)
             if idle or is_still or now_s > began_s + _LONGEST_WAIT_S:
                 is_in_doubt = not idle and is_still and self._gauges_lag

@@ -39,8 +39,7 @@ def takes_cache_salt(server: Server, apis: list[Api]) -> bool:
 
 def has_own_cache_salts(trace: TraceFile) -> bool:
     """They keep tenants apart in the cache, and one salt for the whole run would let them share it."""
-    extras = (extra for batch in trace.batches(["extra"]) for extra in batch["extra"].unique().to_pylist())
-    return any(extra and '"cache_salt"' in extra for extra in extras)
+    return any(extra and '"cache_salt"' in extra for extra in trace.distinct("extra"))
 
 
 def fields_sent(api: Api, options: BodyOptions) -> dict[str, Any]:
@@ -66,7 +65,8 @@ def changed_lengths(trace: TraceFile, options: BodyOptions, apis: list[Api]) -> 
     engine = options.engine
     for api in apis:
         least = engine.least_output.get(api.name)
-        if least and (short := (trace.integers("output_tokens") < least).sum()):
+        short = (trace.integers("output_tokens") < least).sum() if least else 0
+        if short:
             yield f"{engine.name}'s {api.name} API takes no limit under {least} tokens, so {short:,} requests get that."
     if options.force_length and any(engine.forcing(api.name) for api in apis) and _has_grammar(trace, options):
         tools = "tools" if engine.tools_have_grammar else "a required or strict tool"
@@ -77,8 +77,7 @@ def changed_lengths(trace: TraceFile, options: BodyOptions, apis: list[Api]) -> 
 
 
 def _has_grammar(trace: TraceFile, options: BodyOptions) -> bool:
-    extras = (extra for batch in trace.batches(["extra"]) for extra in batch["extra"].unique().to_pylist())
-    return any(constraints_of(extra, options.fields, options.engine).grammar for extra in extras)
+    return any(constraints_of(extra, options.fields, options.engine).grammar for extra in trace.distinct("extra"))
 
 
 def lost_names(trace: TraceFile, options: BodyOptions, apis: list[Api]) -> Iterator[str]:

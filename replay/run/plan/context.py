@@ -14,7 +14,7 @@ from replay.trace.template import TEMPLATE_TOKENS, TOKENS_A_TURN
 from replay.wire import APIS
 
 _LEAST_TEMPLATE, _LEAST_A_TURN = 8, 4  # role marks alone, which nearly every template has
-_UNLIMITED = 2**62
+_UNLIMITED = 2**62  # in place of a context that is unknown: it still fits 64 bits once a template is added
 _SPECIAL_TOKENS = {"embeddings": 2, "rerank": 3}  # an encoder marks the start, and the end of each text
 _CUTTING_FIELDS = ("truncate_prompt_tokens", "truncate", "max_tokens_per_doc")  # ask the server to cut a text to fit
 
@@ -39,9 +39,10 @@ def check_context(
             limits.append(server.contexts[model] if limited else _UNLIMITED)
             templated.append(api.name != "completions" and server.engine.has_template)
     contexts = np.minimum(limits, _UNLIMITED)
-    template = np.minimum(template * templated, contexts // 4)
+    template = np.minimum(np.where(templated, template, 0), contexts // 4)  # a tiny model has no wordy template
     least = np.minimum(_LEAST_TEMPLATE + _LEAST_A_TURN * turns, template)
-    if (over := tokens + least > contexts).any():
+    over = tokens + least > contexts
+    if over.any():
         context = int(contexts[over].min())
         room = context - salt_tokens - int(template[contexts == context].max())
         extra = least[over].max()
@@ -80,7 +81,7 @@ def _texts_over(trace: TraceFile, settings: Settings, server: Server, salt_token
     """For each request that does not fit, the tokens that it needs at once, and its context."""
     if settings.endpoint and settings.endpoint not in _SPECIAL_TOKENS:
         return
-    named = {name for batch in trace.batches(["endpoint"]) for name in batch["endpoint"].unique().to_pylist()}
+    named = set(trace.distinct("endpoint"))
     if not settings.endpoint and named.isdisjoint(_SPECIAL_TOKENS):
         return
     for batch in trace.batches(["input_tokens", *trace.request_columns]):

@@ -20,7 +20,7 @@ from replay.trace.schema import TENANT_HEADERS
 from replay.units import as_ns
 
 _BATCH_ROWS, _BATCH_BYTES = 128, 128 << 10  # few enough to be unpacked between two sends
-_READ_ROWS = 1024
+_READ_ROWS = 1024  # of the file at a time: fewer cost more a row, and more hold up a send
 _KEPT_BYTES = 16 << 20  # a smaller trace is read before the run, not during it
 _MOST_QUEUED = 2048  # batches that wait for a slow shard; beyond that the others wait too
 
@@ -44,7 +44,7 @@ class Feed:
         self.steady = None
         if setup.starts_steady and scan.turns and load.concurrency:
             self.steady = SteadyStart(setup.trace, scan.turns, load.concurrency, as_ns(load.duration_s or 0))
-        self._launch, self._scan = setup, scan
+        self._setup, self._scan = setup, scan
         self._leaving = Leaving(setup.trace, setup.settings.cancel)
         self._has_tenants = len(setup.tenants.headers) > 1
         self._row_batches = self._read_row_batches()
@@ -58,7 +58,8 @@ class Feed:
         while not queues[shard]:
             if sum(map(len, queues)) > _MOST_QUEUED:
                 return RowBatch()
-            if not (row_batch := next(self._row_batches, None)):
+            row_batch = next(self._row_batches, None)
+            if not row_batch:
                 return RowBatch(last=True)
             dealt: list[list[PlannedRow]] = [[] for _ in queues]
             for row in row_batch.rows:
@@ -98,7 +99,7 @@ class Feed:
             first += self._scan.conversations
 
     def _read_row_batches(self) -> Iterator[RowBatch]:
-        trace, scan, shards = self._launch.trace, self._scan, self.dealing.shards
+        trace, scan, shards = self._setup.trace, self._scan, self.dealing.shards
         columns = ["request_id", *trace.request_columns, *(["think_ns", "after"] if scan.turns else [])]
         columns += [*self._leaving.columns, *([TENANT_HEADERS.name] if self._has_tenants else [])]
 
@@ -133,7 +134,7 @@ class Feed:
         if scan.turns:
             numbers = scan.turns.conversation if reading.numbers is None else reading.numbers
             conversations, to_ns = numbers[positions], scan.turns.needed_ns[positions[-1]]
-            turns = _turns(batch, positions, scan.turns, self._launch.continued, offset)
+            turns = _turns(batch, positions, scan.turns, self._setup.continued, offset)
             from_start_ns = [0 if turn.after else turn.think_ns for turn in turns if turn]
             arrival_ns = np.maximum(arrival_ns, scan.turns.start_ns[positions] + from_start_ns)
         conversations = conversations + reading.first
@@ -143,7 +144,7 @@ class Feed:
         self._leaving.mark(rows, batch, positions, reading.pass_number)
         if self._has_tenants:
             for row, headers in zip(rows, batch[TENANT_HEADERS.name].to_pylist(), strict=True):
-                row.tenant = self._launch.tenants.numbers[headers]
+                row.tenant = self._setup.tenants.numbers[headers]
         if reading.seats and reading.past_turns is not None:
             for row in rows:
                 _seat(row, reading.seats, int(reading.past_turns[row.position - offset]), offset)
@@ -162,7 +163,8 @@ def _turns(
     def earlier(rows: Integers | None, position: int) -> int:
         return -1 if rows is None or rows[position] < 0 else int(rows[position]) + offset
 
-    turns, (starts, waited) = [], linked.waits
+    turns = []
+    starts, waited = linked.waits
     columns = positions.tolist(), batch["think_ns"].to_pylist(), batch["after"].is_valid().to_pylist()
     for position, think_ns, says_after in zip(*columns, strict=True):
         after = (waited[starts[position] : starts[position + 1]] + offset).tolist()

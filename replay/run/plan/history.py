@@ -41,7 +41,8 @@ def continued_rows(trace: TraceFile, turns: Turns | None, notify: Callable[[str]
                 found[prompt.row] = earlier.row
             if prompt is not prompts[0]:
                 rest = prompt.messages[len(earlier.messages) + 1 :] if earlier else prompt.messages
-                recorded += any(message.role == "assistant" for message in rest)
+                if any(message.role == "assistant" for message in rest):
+                    recorded += 1
     if found.max() < 0:
         notify(f"{_LIVE} changes nothing here: no request holds the reply to an earlier one of its conversation.")
     elif recorded:
@@ -52,7 +53,7 @@ def continued_rows(trace: TraceFile, turns: Turns | None, notify: Callable[[str]
 def _conversations(trace: TraceFile, turns: Turns) -> Iterator[list[_Prompt]]:
     arriving: dict[int, list[_Prompt]] = defaultdict(list)
     columns = (each.tolist() for each in (trace.integers("turn"), turns.conversation, turns.of))
-    agents = (agent for batch in trace.batches(["agent"]) for agent in batch["agent"].to_pylist())
+    agents = trace.values("agent")
     for row, (request, agent, turn, number, size) in enumerate(zip(trace.requests(), agents, *columns, strict=True)):
         arriving[number].append(_Prompt(turn, row, agent, request.messages))
         if len(arriving[number]) == size:
@@ -101,6 +102,6 @@ def _answered(messages: list[Message], hashes: list[int], asked: dict[int, list[
 
 def _is_only_a_call(message: Message) -> bool:
     fields = msgspec.json.decode(message.extra) if message.extra else {}
-    return bool(fields.get("tool_calls") or fields.get("function_call")) and not (
-        message.content or fields.get("content")
-    )
+    has_call = fields.get("tool_calls") or fields.get("function_call")
+    has_text = message.content or fields.get("content")
+    return bool(has_call) and not has_text

@@ -14,10 +14,10 @@ from replay.settings import Settings
 from replay.wire import message_in
 from replay.wire.engines import Engine, context_of, engine_named, engine_of, likely_engine
 
-_ANSWER_S = 10
-_STARTING = (502, 503, 504)
+_ANSWER_S = 10  # a list of models takes no work, so a server that needs longer is not ready
+_STARTING = (502, 503, 504)  # what a gateway answers until the server behind it is up
 _REFUSING = (401, 403, 407, 426, 464, 505)  # a key or HTTP/1.1, and so every request
-_OWN_FILES = 32
+_OWN_FILES = 32  # that the process needs besides its connections: the trace, the journal, pipes and libraries
 NO_CHECK = f"{setting('check', False)} sends it anyway"
 _MODEL = setting("model")
 
@@ -45,9 +45,8 @@ def identify_server(route: Route, settings: Settings, models: set[str | None], n
     elif settings.model and None not in models:
         notify(f"{_MODEL} is for rows that name none, and every row of this trace names its own. Those are sent.")
         model = None
-    entries = {
-        name: _entry_for(name, listing) for name in sorted({str(each or model) for each in models if each or model})
-    }
+    asked_for = sorted({str(each or model) for each in models if each or model})
+    entries = {name: _entry_for(name, listing) for name in asked_for}
     entry = next(filter(None, [*entries.values(), *listing.values()]), {})
     named = engine_named(settings.engine or "") or engine_of(route.target.host, entry)
     engine = named or likely_engine(entry)
@@ -73,7 +72,8 @@ def identify_server(route: Route, settings: Settings, models: set[str | None], n
 
 
 def check_files(streams: int) -> None:
-    if streams + _OWN_FILES > (limit := raise_file_limit()):
+    limit = raise_file_limit()
+    if streams + _OWN_FILES > limit:
         raise InputError(
             f"This run opens {streams:,} connections at once in one process, but the client may open only {limit:,} "
             f"files. Raise the hard limit (`ulimit -n {streams + 2 * _OWN_FILES}`), add {setting('workers')}, or lower "

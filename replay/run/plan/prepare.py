@@ -37,8 +37,8 @@ from replay.units import as_ns
 from replay.version import __version__
 from replay.wire import APIS, Api
 
-_LONG_PAUSE_NS = 10 * 10**9
-_SHORT_RAMP = 0.1  # of the duration
+_LONG_PAUSE_NS = 10 * 10**9  # a longer silence at the start looks like a hang, so it gets a note
+_SHORT_RAMP = 0.1  # of the duration: a longer ramp visibly lowers a loop's mean rate, so it gets a note
 
 
 @dataclass(frozen=True)
@@ -88,12 +88,14 @@ class RunSetup:
         )
         sent = {api.name: hide_secrets(fields_sent(api, body), [], route.target.scrub) for api in self.apis}
         forced = self.settings.force_length and not any(unforced_apis(self.apis, each.body) for each in self.replicas)
+        may_be_ignored = forced and server.assumed and server.engine.name == "generic"
+        avoided_by = "salt" if self.salts_text else "cache_salt"
         found = ServerInfo(
             server.engine.name,
             server.owned_by,
             context_tokens=max(server.contexts.values(), default=None),
-            forces_length=None if forced and server.assumed and server.engine.name == "generic" else forced,
-            fresh_cache=("salt" if self.salts_text else "cache_salt") if self.salt else None,
+            forces_length=None if may_be_ignored else forced,
+            fresh_cache=avoided_by if self.salt else None,
             sent=sent,
         )
         system = f"{platform.system()} {platform.release()} {platform.machine()}"
@@ -170,7 +172,8 @@ def _caveats(setup: RunSetup) -> Iterator[str]:
     settings, scan = setup.settings, setup.scan
     if scan.spacing_ns:
         yield f"The trace's requests are all due at one instant, so {setting('rate')} spaces them evenly."
-    if scan.closed_loop and (cap := settings.load.max_in_flight) and scan.turns:
+    cap = settings.load.max_in_flight
+    if scan.closed_loop and cap and scan.turns:
         yield f"The trace has no times to pace a loop by, so {cap:,} users each hold one conversation at a time."
     if settings.load.loop and not scan.closed_loop and scan.turns:
         ramp_s = setup.trace.integers("think_ns").sum(dtype=float) / scan.conversations / 1e9

@@ -89,7 +89,8 @@ def _proxy_for(target: Target) -> str | None:
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     try:
-        usable = (parts := urlsplit(proxy)).scheme in ("http", "https") and parts.port != 0
+        parts = urlsplit(proxy)
+        usable = parts.scheme in ("http", "https") and parts.port != 0  # reading a bad port raises
     except ValueError:
         usable = False
     if not usable:

@@ -17,7 +17,8 @@ Integers = npt.NDArray[np.int64]
 
 _CHECKED_BYTES = 64 << 20  # a larger trace would hold up the start, so its values are checked as they are reached
 _QUICK_TOKEN_NS = 1_000_000  # a stream's speed is not known before the run, so the client is sized for the quickest
-_LONGEST_RUN_NS = 10**18
+_LONGEST_RUN_NS = 10**18  # 32 years: times up to here, and their sums, fit 64 bits
+_SPANS_AT_ONCE = 65_536  # so that a trace of millions needs no further arrays of its size
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _check_unique(trace: TraceFile, ids: Integers) -> None:
 
 
 def _has_twins(values: Integers) -> bool:
-    """Sorts them."""
+    """Whether any value is there twice. It sorts them in place."""
     values.sort()
     return bool((values[1:] == values[:-1]).any())
 
@@ -122,7 +123,8 @@ def _rescaled(arrivals: Integers, load: Load) -> tuple[Integers, float]:
     elif span_ns or math.isinf(load.rate):
         stretch = (rows - 1) * 1e9 / load.rate / (span_ns or 1)
     else:
-        arrivals, stretch = np.arange(rows), (spacing_ns := 1e9 / load.rate)
+        spacing_ns = 1e9 / load.rate
+        arrivals, stretch = np.arange(rows), spacing_ns
     if max(int(arrivals.max()), 1) * stretch > _LONGEST_RUN_NS:
         raise InputError(f"At this {setting('rate')} or {setting('speed')} the run would take decades. Raise it.")
     return arrivals if stretch == 1 else np.rint(arrivals * stretch).astype(np.int64), spacing_ns
@@ -190,7 +192,8 @@ def _crowding(
 def _most_open(starts: Integers, ends: Integers) -> int:
     """The most spans that overlap, given their sorted starts and sorted ends."""
     most = 0
-    for at in range(0, len(starts), 65536):
-        some = starts[at : at + 65536]
-        most = max(most, int((np.arange(at + 1, at + 1 + len(some)) - np.searchsorted(ends, some)).max()))
+    for at in range(0, len(starts), _SPANS_AT_ONCE):
+        some = starts[at : at + _SPANS_AT_ONCE]
+        begun, ended = np.arange(at + 1, at + 1 + len(some)), np.searchsorted(ends, some)
+        most = max(most, int((begun - ended).max()))
     return most

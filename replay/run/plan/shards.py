@@ -30,7 +30,9 @@ def workers_for(setup: RunSetup, cores: int, notify: Callable[[str], None]) -> i
         notify(f"Using {most} of the {settings.workers} workers: each needs a slot and a conversation of its own.")
     if not settings.ray and any(_is_loopback(replica.route.target.host) for replica in setup.replicas):
         cores -= 1  # the server needs one
-    return int(min(most, settings.workers or max(1, min(cores, math.ceil(scan.peak_tokens_s / _TOKENS_A_WORKER)))))
+    needed = math.ceil(scan.peak_tokens_s / _TOKENS_A_WORKER)
+    wanted = settings.workers or max(1, min(cores, needed))
+    return int(min(most, wanted))
 
 
 def shard_plans(setup: RunSetup, feed: Feed) -> list[Plan]:

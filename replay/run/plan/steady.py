@@ -22,15 +22,15 @@ import numpy as np
 import numpy.typing as npt
 
 from replay.run.plan.scan import Integers, Turns
+from replay.settings import STEADY_RAMP_SHARE
 from replay.trace.read import TraceFile
 
 Mask = npt.NDArray[np.bool_]
 
-_TOKEN_NS, _FIRST_TOKEN_NS = 10_000_000, 50_000_000  # the typical speed
-# A request that is under way at its user's point is sent whole. Those are spread over no more than this share of the
-# run, so that they neither arrive as one burst nor leave a quick server idle.
-_RAMP_SHARE = 0.05
-_NOBODY = -1
+# A typical speed. Any fixed one serves: it only weighs replies against pauses.
+_TOKEN_NS, _FIRST_TOKEN_NS = 10_000_000, 50_000_000
+
+_NOBODY = -1  # in place of the point at which a conversation's user starts
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Seats:
 
 class SteadyStart:
     def __init__(self, trace: TraceFile, turns: Turns, users: int, duration_ns: int) -> None:
-        self._turns, self._ramp_ns = turns, duration_ns * _RAMP_SHARE
+        self._turns, self._ramp_ns = turns, duration_ns * STEADY_RAMP_SHARE
         self._turn, self._streams = trace.integers("turn"), _streams(trace, turns)
         self._begins, self._ends = _timeline(trace, turns)
         lengths = np.zeros(turns.conversation.max() + 1)
@@ -66,6 +66,7 @@ class SteadyStart:
         point = points[self._turns.conversation]
         taken, past = point != _NOBODY, self._ends <= point
         length = self._ends - self._begins
+        # A request that is under way at its user's point is sent whole, within the ramp.
         under_way_ns = (self._ends - point) / length * np.minimum(length, self._ramp_ns)
         due_ns = np.where(self._begins >= point, self._begins - point, under_way_ns)
         return Seats(taken, past, past & self._built_on(taken & ~past, past), due_ns.astype(np.int64))
@@ -76,8 +77,10 @@ class SteadyStart:
         for number in range(self.passes):
             seats, first = self.seats(number), number * len(self._turn)
             left_out = seats.past & ~seats.primers
+            if number:  # only of the first pass are the other conversations sent later
+                left_out |= ~seats.taken
             primers.append(first + np.flatnonzero(seats.primers))
-            skipped.append(first + np.flatnonzero(left_out | ~seats.taken if number else left_out))
+            skipped.append(first + np.flatnonzero(left_out))
         return np.concatenate(primers), np.concatenate(skipped)
 
     def _built_on(self, coming: Mask, past: Mask) -> Mask:
@@ -107,7 +110,7 @@ def _timeline(trace: TraceFile, turns: Turns) -> tuple[npt.NDArray[np.float64], 
 
 def _streams(trace: TraceFile, turns: Turns) -> Integers:
     """A number for each agent of each conversation."""
-    agents = (agent for batch in trace.batches(["agent"]) for agent in batch["agent"].to_pylist())
+
     numbers: dict[tuple[int, str | None], int] = {}
-    pairs = zip(turns.conversation.tolist(), agents, strict=True)
+    pairs = zip(turns.conversation.tolist(), trace.values("agent"), strict=True)
     return np.array([numbers.setdefault(pair, len(numbers)) for pair in pairs], np.int64)

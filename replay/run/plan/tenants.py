@@ -11,7 +11,7 @@ from replay.trace.schema import TENANT_HEADERS
 from replay.wire.target import HEADER_VALUE
 from replay.wire.tenants import check_headers, filled_in, variables_in
 
-_MOST_TENANTS = 10_000
+_MOST_TENANTS = 10_000  # every worker gets all their headers before the run
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,7 @@
 """Warm-up requests: prompts of their own, which are stored nowhere and so are in no figure."""
 
 import hashlib
+import math
 from statistics import median_low
 
 from replay.run.plan.prepare import RunSetup
@@ -8,6 +9,7 @@ from replay.run.shard import PlannedRow
 from replay.trace.rows import Message, Request
 from replay.trace.schema import TENANT_HEADERS
 
+# Enough to run a server's prefill and decoding, and short enough for a warm-up to take seconds.
 _MOST_WORDS = 512
 _MOST_OUTPUT_TOKENS = 64
 _OVERLAP_TOKENS = 2  # the last reply outlasts the others by so many, in which the measured load begins
@@ -18,7 +20,8 @@ def warmup_rows(setup: RunSetup, lanes: int) -> list[PlannedRow]:
     """Shaped like the trace's first rows, in length, model, endpoint and tenant, so that they warm the same paths."""
     count, endpoint, replicas = setup.settings.warmup, setup.settings.endpoint, len(setup.replicas)
     columns = ["input_tokens", "output_tokens", "model", "endpoint", TENANT_HEADERS.name]
-    shapes, rows = next(setup.trace.batches(columns, most_rows=max(count, 1))).to_pylist(), []
+    shapes = next(setup.trace.batches(columns, most_rows=max(count, 1))).to_pylist()
+    rows = []
     longest = min(median_low(max(like["output_tokens"], 1) for like in shapes), _MOST_OUTPUT_TOKENS)
     for index, tokens in enumerate(reply_lengths(count, lanes, longest)):
         like = shapes[index % len(shapes)]
@@ -39,6 +42,6 @@ def reply_lengths(count: int, lanes: int, longest: int) -> list[int]:
     """
     usual, over = max(longest - _OVERLAP_TOKENS, 1), count % lanes
     halved = {*range(over), *range(lanes, lanes + over)}
-    lengths = [-(-usual // 2) if index in halved else usual for index in range(count)]
+    lengths = [math.ceil(usual / 2) if index in halved else usual for index in range(count)]
     lengths[-1] += longest - usual
     return lengths

@@ -24,9 +24,9 @@ from replay.run.shard.pipe import Child, Lost
 from replay.run.workers.pool import WorkerPool
 from replay.version import __version__
 
-_PINGS = 20
-_PLACE_S = 120
-_LEAD_NS = 25_000_000
+_PINGS = 20  # to compare clocks: only the quickest counts, so a few must meet no other traffic
+_PLACE_S = 120  # for the actors to start: a cold node must first load Python and this package
+_LEAD_NS = 25_000_000  # for a message to reach a worker through Ray. Less makes sends late, and more ties up free slots
 _TOKEN = secrets.token_hex()  # one a process, since Ray keeps the first that it reads
 
 

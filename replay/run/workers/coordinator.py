@@ -71,7 +71,8 @@ class Coordinator:
         total, free = (plans[0].slots or 0, plans[0].free_slots) if plans[0].shared else (0, 0)
         self.slots = Slots(total, free, feed.dealing, plans[0].closed_loop)
         self.skipped_ns = 0  # by which the schedule is ahead of the clock
-        self._max_idle_ns, self._grants = max_idle_ns, [0] * len(plans)
+        self._max_idle_ns = max_idle_ns
+        self._grants = [0] * len(plans)  # how many slots each shard has been given
         self.start_ns: int | None = None
         self.progress = progress
         self._feed, self._watcher, self._journal = feed, watcher, journal
@@ -101,7 +102,8 @@ class Coordinator:
 
     def grants(self, lead_ns: int) -> dict[int, list[Slot]]:
         """The slots that each shard gets now, which are those that it needs within that time."""
-        now_ns, grants = self.schedule_ns(), dict[int, list[Slot]]()
+        now_ns = self.schedule_ns()
+        grants: dict[int, list[Slot]] = {}
         for shard, slot in self.slots.grants(-1 if now_ns is None else now_ns + lead_ns):
             grants.setdefault(shard, []).append(slot)
             self._grants[shard] += 1
@@ -120,7 +122,8 @@ class Coordinator:
             if update.idleness is None or not (update.done or update.idleness.grants == grants):
                 return False
             since_ns = max(since_ns, update.idleness.since_ns)
-            due_ns = due_ns if update.done else min(due_ns, update.idleness.due_ns)
+            if not update.done:
+                due_ns = min(due_ns, update.idleness.due_ns)
         send_ns = max(since_ns + self._max_idle_ns, time.monotonic_ns() - self.start_ns + lead_ns)
         if due_ns == NEVER or due_ns - send_ns <= self.skipped_ns:
             return False

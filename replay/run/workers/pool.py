@@ -16,7 +16,7 @@ from replay.run.shard.pipe import Child, Lost, wait_for_any
 from replay.run.workers.coordinator import Coordinator, DirectLink
 from replay.trace.outcome import Stop, StopReason
 
-_LONGEST_WAIT_S = 0.02
+_LONGEST_WAIT_S = 0.02  # the driver wakes this often even without news, to notice a stop or a silent worker
 _WINDOW = 32  # batches on their way to a worker, or waiting in it
 _PATIENCE_S = 3  # for a worker to end once it is told to
 _SILENCE_S = 30  # a worker reports many times a second

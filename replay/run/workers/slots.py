@@ -4,6 +4,7 @@ No replica of a fleet holds more than its share of them. Otherwise one that hang
 none back, and the others would get nothing. So a grant takes both a free slot and some room at the replica.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from heapq import heappop, heappush
@@ -18,7 +19,7 @@ class Slots:
         self._dealing, self._closed = dealing, closed_loop
         self._free = deque([0] * free)  # when each came free
         # The next three are by replica.
-        self._room = [deque([0] * -(-total // replicas)) for _ in range(replicas)] if replicas > 1 else []
+        self._room = [deque([0] * math.ceil(total / replicas)) for _ in range(replicas)] if replicas > 1 else []
         self._seated = [0] * replicas
         self._claims: list[list[tuple[int, int, int]]] = [[] for _ in range(replicas)]  # due time, position and shard
 
@@ -32,9 +33,13 @@ class Slots:
 
     def next_ns(self) -> int | None:
         """When the first request is due that has a slot waiting for it."""
-        if self._closed or not self._free or (replica := self._next_replica()) is None:
+        if self._closed or not self._free:
             return None
-        return self._claims[replica][0][0] if self._claims[replica] else None
+        replica = self._next_replica()
+        if replica is None or not self._claims[replica]:
+            return None
+        due_ns, _, _ = self._claims[replica][0]
+        return due_ns
 
     def grants(self, by_ns: int) -> Iterator[tuple[int, Slot]]:
         """Shards, each with the slot that it gets. Under a cap, only for requests due by then."""

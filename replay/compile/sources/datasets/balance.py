@@ -9,11 +9,11 @@ from replay.compile.sources.advice import Cure, Refusal, column
 from replay.compile.sources.datasets import guesses
 from replay.compile.sources.dialects import unsent_beside
 from replay.compile.sources.reading import Binding, Reading
-from replay.compile.sources.values import Record, Row, inside, is_blank, is_number, shown, texts_in
+from replay.compile.sources.values import SourceRecord, SourceRow, inside, is_blank, is_number, shown, texts_in
 from replay.errors import setting
 
 _ALL_WEIGHED = 1000  # of a file's rows; after them, one in `_THEN_EVERY`
-_THEN_EVERY = 20
+_THEN_EVERY = 20  # weighing costs more than reading, and a sample still finds a file that changes half way
 _PROMPT_ROLES = ("prompt", "passage", "context", "choices", "system", "history", "messages", "body")
 _MOST_COMPARED = 50  # of a cell's texts, with those of the prompt
 _LEAST_QUOTED = 8  # characters of a text that another holds on purpose
@@ -30,7 +30,7 @@ class Balance:
         self._ignored: dict[str, str] = {}  # a role, and the column that should have had it
         self._hollow: str | None = None  # the place of a row that has text, but none in its prompt
 
-    def weigh(self, place: str, record: Record, row: Row, binding: Binding) -> None:
+    def weigh(self, place: str, record: SourceRecord, row: SourceRow, binding: Binding) -> None:
         self._rows += 1
         if self._rows > _ALL_WEIGHED and self._rows % _THEN_EVERY:
             return
@@ -40,7 +40,7 @@ class Balance:
         if not row.keys() & {"session", "chat"} and _is_set(row.get("delay")):
             self._ignored["delay"] = binding["delay"][0]
         for key, value in unused:
-            self._unused[key] += 0
+            self._unused.setdefault(key, 0)  # so that it is named as unused, even if it holds no text
             if (role := guesses.shaping_role(key)) and self._shapes_load(role, key, value, row):
                 self._ignored.setdefault(role, key)
         if "input_tokens" in row:
@@ -50,7 +50,8 @@ class Balance:
         sent = [each for role in _PROMPT_ROLES for text in texts_in(row.get(role)) if (each := text.strip())]
         sent = [text for text in sent if text not in unsent]
         self._prompt_characters += sum(map(len, sent))
-        self._empty += not sent
+        if not sent:
+            self._empty += 1
         for key, value in unused + beside:
             for text in _lost(key, value, sent, row):
                 self._unused[key] += len(text)
@@ -59,11 +60,12 @@ class Balance:
                 if not sent:
                     self._hollow = self._hollow or place
 
-    def _shapes_load(self, role: str, key: str, value: Any, row: Row) -> bool:
+    def _shapes_load(self, role: str, key: str, value: Any, row: SourceRow) -> bool:
         if role in self._named or is_blank(value):
             return False
         if role == "session":
-            if not isinstance(value, int | str) or not guesses.is_label("id", name := str(value)):
+            name = str(value) if isinstance(value, int | str) else None
+            if name is None or not guesses.is_label("id", name):
                 return False
             repeats = name in self._ids[key]
             self._ids[key].add(name)
@@ -140,7 +142,7 @@ class Balance:
                 yield Cure("if it is the reply, {}", {"columns": {role: taken, "reply": key}})
 
 
-def _lost(key: str, value: Any, sent: list[str], row: Row) -> Iterator[str]:
+def _lost(key: str, value: Any, sent: list[str], row: SourceRow) -> Iterator[str]:
     """The texts of an unused cell that are no label, no reference answer, and no copy of what is sent."""
     reply = next(texts_in(row.get("reply")), "").strip()
     is_api_reply = isinstance(value, list) and value and inside(value[0], "message")

@@ -22,7 +22,18 @@ from replay.compile.sources.dialects import (
     with_chat_tools,
 )
 from replay.compile.sources.reading import Reading
-from replay.compile.sources.values import BadRow, Record, Row, as_json, count, is_blank, nested, shown, text, texts_in
+from replay.compile.sources.values import (
+    BadRow,
+    SourceRecord,
+    SourceRow,
+    as_json,
+    count,
+    is_blank,
+    nested,
+    shown,
+    text,
+    texts_in,
+)
 from replay.errors import setting
 
 REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "functions", "function_call", "response_format")
@@ -42,7 +53,7 @@ _REASONING_LEFT_OUT = (
 )
 
 
-def read_chat(row: Row, reading: Reading) -> Conversation:
+def read_chat(row: SourceRow, reading: Reading) -> Conversation:
     parts = read_messages(row.get("messages"), reading.translation, images=_images(row))
     if parts and parts[-1].role != "assistant":
         if "reply" in row:
@@ -52,7 +63,7 @@ def read_chat(row: Row, reading: Reading) -> Conversation:
     return _conversation(parts, row, reading)
 
 
-def read_transcript(row: Row, reading: Reading) -> Conversation:
+def read_transcript(row: SourceRow, reading: Reading) -> Conversation:
     """A chat as one text, in which `Human:` and `Assistant:` begin paragraphs, or as a list."""
     if isinstance(said := row["transcript"], str) and is_transcript(said):
         _, *pieces = _SPEAKER_MARK.split(said)
@@ -64,7 +75,7 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(_SPEAKER_MARK.match(value))
 
 
-def read_rounds(row: Row, reading: Reading) -> Conversation:
+def read_rounds(row: SourceRow, reading: Reading) -> Conversation:
     """BFCL: a list of messages for each round, and tools whose schemas name Python's types."""
     rounds = nested(row["messages"], "messages")
     if not (isinstance(rounds, list) and all(isinstance(each, list) for each in rounds)):
@@ -75,12 +86,12 @@ def read_rounds(row: Row, reading: Reading) -> Conversation:
     return read_chat(row | {"messages": messages, "tools": json.loads(spelled or "[]", object_hook=_typed)}, reading)
 
 
-def _typed(schema: Record) -> Record:
+def _typed(schema: SourceRecord) -> SourceRecord:
     kind = schema.get("type")
     return schema | {"type": _PYTHON_TYPES.get(kind, kind)} if isinstance(kind, str) else schema
 
 
-def read_prompt(row: Row, reading: Reading) -> Conversation:
+def read_prompt(row: SourceRow, reading: Reading) -> Conversation:
     prompt = text(row.get("prompt"), "prompt")
     if not row.keys().isdisjoint(("passage", "context", "choices")):
         passages = list(texts_in(row.get("passage")))
@@ -99,7 +110,7 @@ def read_prompt(row: Row, reading: Reading) -> Conversation:
     return _conversation(parts, row, reading)
 
 
-def _with_its_material(asked: str, passages: list[str], row: Row) -> str:
+def _with_its_material(asked: str, passages: list[str], row: SourceRow) -> str:
     if (context := _joined(row.get("context"), "input")).strip():
         asked = f"{asked}\n\n{context}"
     # Some datasets have both a finished prompt and what it was made of.
@@ -109,7 +120,7 @@ def _with_its_material(asked: str, passages: list[str], row: Row) -> str:
     return "\n\n".join(filter(None, (passage, asked, listed)))
 
 
-def _states_length(row: Row) -> bool:
+def _states_length(row: SourceRow) -> bool:
     return not (is_blank(row.get("output_tokens")) and is_blank(row.get("cap")))
 
 
@@ -134,7 +145,7 @@ def _history(value: Any) -> list[Any]:
     return [{"user": asked, "assistant": reply} for asked, reply in history]
 
 
-def _images(row: Row) -> list[Any]:
+def _images(row: SourceRow) -> list[Any]:
     if (images := row.get("images")) is None:
         return []
     return [each for each in (images if isinstance(images, list) else [images]) if is_image(each)]
@@ -150,12 +161,13 @@ def reply_in(value: Any) -> str:
     return text(value, "reply")
 
 
-def _conversation(parts: list[Part], row: Row, reading: Reading) -> Conversation:
+def _conversation(parts: list[Part], row: SourceRow, reading: Reading) -> Conversation:
     if row.keys() <= _ONLY_AN_EXCHANGE and _is_one_exchange(parts) and reading.traffic.endpoint not in WITHOUT_OUTPUT:
         return Conversation(parts, [Turn(1, parts[1].content)])  # the short way to what the rest would give
     if reading.traffic.endpoint in WITHOUT_OUTPUT:
         return _retrieval([part for part in parts if part.role == "user" and says_something(part)][:1])
-    parts, answered = with_system_prompt(parts, row, reading), bool(parts) and parts[-1].role == "assistant"
+    answered = bool(parts) and parts[-1].role == "assistant"
+    parts = with_system_prompt(parts, row, reading)
     fields = request_fields(row, reading)
     # Beside a reply, `extra` is a dataset's notes. Beside a bare prompt, it is fields of the request.
     if not answered and isinstance(extra := _object(row.get("extra")), dict):
@@ -208,13 +220,13 @@ def _object(value: Any) -> Any:
     return nested(value, "extra fields") if isinstance(value, str) and value.lstrip().startswith('{"') else value
 
 
-def with_system_prompt(parts: list[Part], row: Row, reading: Reading) -> list[Part]:
+def with_system_prompt(parts: list[Part], row: SourceRow, reading: Reading) -> list[Part]:
     if "system" not in row or (parts and parts[0].role in INSTRUCTING):
         return parts
     return system_prompt(row["system"], reading.translation) + parts
 
 
-def request_fields(row: Row, reading: Reading) -> Record:
+def request_fields(row: SourceRow, reading: Reading) -> SourceRecord:
     fields = {name: row[name] for name in REQUEST_FIELDS if name in row and not is_blank(row[name])}
     return fields and sendable(with_chat_tools(fields, reading.translation), reading.translation)
 
@@ -261,15 +273,18 @@ def exchanges(
         tally.remarks[LATER_TURNS] += later
         del chosen[1:]
     if turns != "calls":
-        (tally.warnings if every else tally.remarks)[_STEPS_LEFT_OUT] += sum(follows[i] is not None for i in steps)
+        told_as = tally.warnings if every else tally.remarks
+        told_as[_STEPS_LEFT_OUT] += sum(follows[i] is not None for i in steps)
         if not reading.traffic.output_tokens:
             tally.remarks[_REASONING_LEFT_OUT] += sum(_hides_reasoning(parts[i + 1]) for i in chosen if said.get(i))
     opening = [part for part in parts[: chosen[0]] if part.role in INSTRUCTING and says_something(part)]
     dropped = chosen[0] - len(opening)
-    tally.remarks["Conversations whose turns before the first whole exchange were left out: {}."] += dropped > 0
+    if dropped > 0:
+        tally.remarks["Conversations whose turns before the first whole exchange were left out: {}."] += 1
     requests = [Turn(index + 1 - dropped, reply=said.get(index) or None, extra=extra) for index in chosen]
-    for turn, last, index in zip(requests[1:], chosen, chosen[1:], strict=False) if pauses_ns else ():
-        turn.think_ns = sum(pauses_ns.get(each, 0) for each in range(last + 1, index + 1))
+    if pauses_ns:
+        for turn, last, index in zip(requests[1:], chosen, chosen[1:], strict=False):
+            turn.think_ns = sum(pauses_ns.get(each, 0) for each in range(last + 1, index + 1))
     return Conversation(opening + parts[chosen[0] :], requests)
 
 

@@ -19,7 +19,7 @@ from replay.compile.sources.datasets.lengths import read_lengths
 from replay.compile.sources.datasets.requests import BODY_FIELDS, is_bare_request, read_bare_request, read_request
 from replay.compile.sources.dialects import api_of, is_message
 from replay.compile.sources.reading import Binding, Reading
-from replay.compile.sources.values import BadRow, Record, Row, inside, is_number, plain, shown, unpacked
+from replay.compile.sources.values import BadRow, SourceRecord, SourceRow, inside, is_number, plain, shown, unpacked
 
 _ADDITIONS = ("passage", "choices")  # not guessed once the user has said what the prompt is
 
@@ -27,12 +27,12 @@ _ADDITIONS = ("passage", "choices")  # not guessed once the user has said what t
 @dataclass(frozen=True, eq=False)
 class Format:
     name: str
-    read: Callable[[Row, Reading], Conversation | Call]
+    read: Callable[[SourceRow, Reading], Conversation | Call]
     needs: set[str]
     columns: Mapping[str, str]  # for each role, the names that it goes by, likeliest first
     time_unit: str | None = None
     block_tokens: int | None = None
-    shows: Callable[[Row], bool] = lambda row: True  # for a format that no one column gives away
+    shows: Callable[[SourceRow], bool] = lambda row: True  # for a format that no one column gives away
 
     @property
     def has_text(self) -> bool:
@@ -56,13 +56,13 @@ class Format:
                     break
         return binding
 
-    def fits(self, row: Row) -> bool:
+    def fits(self, row: SourceRow) -> bool:
         """Names alone can mislead: `input` may hold a length, and `conversation` an id."""
         looks = (_LOOKS[role](row[role]) for role in self.needs & _LOOKS.keys())
         return self.needs <= row.keys() and all(looks) and self.shows(row)
 
 
-def as_record(value: Any) -> Record:
+def as_record(value: Any) -> SourceRecord:
     if isinstance(value, dict):
         return value
     if isinstance(value, BadRow):
@@ -72,11 +72,11 @@ def as_record(value: Any) -> Record:
     raise BadRow(f"is {shown(value)}, not an object")
 
 
-def by_role(record: Record, binding: Binding) -> Row:
+def by_role(record: SourceRecord, binding: Binding) -> SourceRow:
     return {role: record[keys[0]] if len(keys) == 1 else _within(record, keys) for role, keys in binding.items()}
 
 
-def _within(record: Record, keys: tuple[str, ...]) -> Any:
+def _within(record: SourceRecord, keys: tuple[str, ...]) -> Any:
     return inside(unpacked(record[keys[0]]), *keys[1:])
 
 
@@ -88,11 +88,11 @@ def _is_chat(value: Any) -> bool:
     return isinstance(messages := unpacked(value), list) and bool(messages) and is_message(messages[0])
 
 
-def _has_rounds(row: Row) -> bool:
+def _has_rounds(row: SourceRow) -> bool:
     return isinstance(rounds := unpacked(row["messages"]), list) and bool(rounds) and _is_chat(rounds[0])
 
 
-def _has_steps(row: Row) -> bool:
+def _has_steps(row: SourceRow) -> bool:
     return _is_chat(row["messages"]) and not _is_chat(row["notes"])
 
 
@@ -193,9 +193,8 @@ FORMATS = (  # most specific first: Bailian's rows hold all of Mooncake's keys
     Format("log", read_lengths, {"input_tokens"}, _LOG),
     Format("transcripts", read_transcript, {"transcript"}, _TEXT | {"transcript": "chosen transcript"}),
 )
-GENERIC = tuple(
-    each for each in FORMATS if each.name in ("prompts", "log")
-)  # whose columns are guessed from common names
+# The formats whose columns are guessed from common names.
+GENERIC = tuple(each for each in FORMATS if each.name in ("prompts", "log"))
 TEXT = Format("text", read_prompt, {"prompt"}, {"prompt": "prompt"})  # rows that are bare strings
 ALIASES = {
     **dict.fromkeys(("lmsys", "wildchat"), "sharegpt"),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from replay.compile.sources.advice import Cure, column
 from replay.compile.sources.dialects import is_message
-from replay.compile.sources.values import Record, is_number, snake, unpacked
+from replay.compile.sources.values import SourceRecord, is_number, snake, unpacked
 
-LABEL_CHARACTERS = 60
-_NAMED_LABEL_CHARACTERS = 200
+LABEL_CHARACTERS = 60  # a longer text is a label only if it is one word, such as a link
+_NAMED_LABEL_CHARACTERS = 200  # a longer one is content, even in a column called `title`
 _LOG_ROLES = " ".join(map(column, ("time", "input_tokens", "output_tokens")))
 _BY_HAND = Cure(f"name the columns yourself: {column('prompt')} for text, or {_LOG_ROLES} for a log")
 
@@ -80,7 +80,7 @@ def is_label(key: str, text: str) -> bool:
     return names_label(key) or (text.isascii() and len(text.split()) <= most_words)
 
 
-def likely_columns(records: Sequence[Record]) -> list[Cure]:
+def likely_columns(records: Sequence[SourceRecord]) -> list[Cure]:
     """For a file in no known format: the roles that would most likely read it."""
     weights: Counter[str] = Counter()
     for record in records:

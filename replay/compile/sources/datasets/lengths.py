@@ -2,17 +2,16 @@
 
 from replay.compile.conversation import WITHOUT_OUTPUT, Skip
 from replay.compile.sources.advice import SUPPLY_LENGTHS, Cure, column
-from replay.compile.sources.blocks import block_ids, message_of_length
+from replay.compile.sources.blocks import UNSHARED, block_ids, message_of_length
 from replay.compile.sources.call import IN_TURN, Call
 from replay.compile.sources.reading import Reading
-from replay.compile.sources.values import BadRow, Row, count, is_blank, label
+from replay.compile.sources.values import BadRow, SourceRow, count, is_blank, label
 from replay.errors import setting
 
 _WHOLE = f"Each row's length is taken as its whole prompt; {setting('lengths', 'added')} adds it to the history."
-_UNSHARED = "It has sessions but no block ids, so a turn shares no text with the turn before."
 
 
-def read_lengths(row: Row, reading: Reading) -> Call:
+def read_lengths(row: SourceRow, reading: Reading) -> Call:
     tokens = count(row.get("input_tokens"), "input length")
     traffic, output_tokens = reading.traffic, None
     if "output_tokens" in row and not (traffic.default_output_tokens and is_blank(row["output_tokens"])):
@@ -34,6 +33,8 @@ def read_lengths(row: Row, reading: Reading) -> Call:
     if "chat" in row:  # which names the row, and not a session
         call.id, call.continues = label(row["chat"]), label(row.get("parent"))
     elif not is_blank(row.get("session")) and not call.adds:
-        reading.tally.remarks[_WHOLE] = traffic.lengths is None
-        reading.tally.remarks[_UNSHARED] |= not ids
+        if traffic.lengths is None:
+            reading.tally.say(_WHOLE)
+        if not ids:
+            reading.tally.say(UNSHARED)
     return call

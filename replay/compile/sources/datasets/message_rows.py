@@ -12,8 +12,8 @@ from replay.compile.sources.gathered import Gathered
 from replay.compile.sources.reading import Reading
 from replay.compile.sources.values import (
     BadRow,
-    Record,
-    Row,
+    SourceRecord,
+    SourceRow,
     as_json,
     count,
     is_blank,
@@ -31,14 +31,14 @@ class MessageRows:
 
     name = "mlperf"
 
-    def recognises(self, record: Record) -> bool:
+    def recognises(self, record: SourceRecord) -> bool:
         return _is_message_row(record)
 
     def conversations(self, tables: Iterable[SourceTable], reading: Reading) -> Iterator[Conversation]:
         return _read_message_rows(tables, reading)
 
 
-def _is_message_row(record: Record) -> bool:
+def _is_message_row(record: SourceRecord) -> bool:
     """A user's rows alone may be a list of prompts."""
     record = {snake(key): value for key, value in record.items()}
     is_header = {"role", "content"} <= record.keys() and not record["role"] and record.keys() & set(CONVERSATION_IDS)
@@ -48,7 +48,7 @@ def _is_message_row(record: Record) -> bool:
 
 
 def _read_message_rows(tables: Iterable[SourceTable], reading: Reading) -> Iterator[Conversation]:
-    conversations = Gathered[tuple[str, Path | None, Record]]()
+    conversations = Gathered[tuple[str, Path | None, SourceRecord]]()
     for table in tables:
         for place, record in reading.records(table):
             with reading.at(place):
@@ -61,7 +61,7 @@ def _read_message_rows(tables: Iterable[SourceTable], reading: Reading) -> Itera
     for rows in conversations:
         parts: list[Part] = []
         pauses_ns: dict[int, int] = {}
-        settings: Row = {}
+        settings: SourceRow = {}
         before = None
         for place, path, record in rows:
             with reading.at(place):

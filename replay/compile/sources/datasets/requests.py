@@ -8,8 +8,8 @@ from replay.compile.sources.dialects import CAPS, api_of, read_body, read_reply,
 from replay.compile.sources.reading import Reading
 from replay.compile.sources.values import (
     BadRow,
-    Record,
-    Row,
+    SourceRecord,
+    SourceRow,
     count,
     first,
     inside,
@@ -32,7 +32,7 @@ BODY_FIELDS = (
 _ROUTES = {"completions": "chat", "responses": "responses", "messages": "messages", "embeddings": "embeddings"}
 
 
-def read_request(row: Row, reading: Reading) -> Call:
+def read_request(row: SourceRow, reading: Reading) -> Call:
     if not isinstance(given := nested(row.get("body"), "body"), dict):
         raise BadRow(f"has {shown(given)} as its body, which is not a request")
     route = text(row.get("route"), "URL").partition("?")[0].rstrip("/").rpartition("/")[2]
@@ -75,15 +75,15 @@ def read_request(row: Row, reading: Reading) -> Call:
     return call
 
 
-def _body_in(row: Row) -> Record:
+def _body_in(row: SourceRow) -> SourceRecord:
     return {role[5:]: value for role, value in row.items() if role.startswith("body.") and value is not None}
 
 
-def read_bare_request(row: Row, reading: Reading) -> Call:
+def read_bare_request(row: SourceRow, reading: Reading) -> Call:
     return read_request(row | {"body": _body_in(row)}, reading)
 
 
-def is_bare_request(row: Row) -> bool:
+def is_bare_request(row: SourceRow) -> bool:
     """Of an API other than chat. Datasets have `input`, `query` and `messages` too, but with replies."""
     body = _body_in(row)
     match api_of(body):

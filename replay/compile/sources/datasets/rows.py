@@ -16,8 +16,8 @@ from replay.compile.sources.files import SourceTable
 from replay.compile.sources.reading import ROW_ERRORS, Binding, Reading
 from replay.compile.sources.values import (
     BadRow,
-    Record,
-    Row,
+    SourceRecord,
+    SourceRow,
     is_blank,
     label,
     name_in,
@@ -67,12 +67,13 @@ class RowReader:
         self._told: set[tuple[Format, tuple[str, ...]]] = set()
         self._is_timed = False
 
-    def read(self, place: str, value: Any) -> tuple[Conversation | Call | None, Row]:
+    def read(self, place: str, value: Any) -> tuple[Conversation | Call | None, SourceRow]:
         """None for a row that is skipped."""
         read = None
-        row: Row = {}
+        row: SourceRow = {}
         try:
-            layout, row = self._laid_out(record := as_record(value))
+            record = as_record(value)
+            layout, row = self._laid_out(record)
             self.balance.weigh(place, record, row, layout.binding)
             self._reading.binding = layout.binding
             read = self._placed(layout.format.read(row, self._reading), row, layout)
@@ -86,13 +87,14 @@ class RowReader:
         layout, row = self._laid_out(as_record(value))
         return self._placed(layout.format.read(row, self._reading), row, layout)
 
-    def _laid_out(self, record: Record) -> tuple[_Layout, Row]:
+    def _laid_out(self, record: SourceRecord) -> tuple[_Layout, SourceRow]:
         keys, found = tuple(record), self._found
         layout = self._layout_of(found, keys)
         row = by_role(record, layout.binding)
         if None in map(row.get, found.needs):
             for other in (self._layout_of(each, keys) for each in self._others):
-                if other.format.fits(other_row := by_role(record, other.binding)):
+                other_row = by_role(record, other.binding)
+                if other.format.fits(other_row):
                     layout, row = other, other_row
                     break
             if missing := layout.format.needs.difference(row):
@@ -102,7 +104,7 @@ class RowReader:
             _say_how(layout, keys, self._reading)
         return layout, row
 
-    def _placed(self, read: Conversation | Call, row: Row, layout: _Layout) -> Conversation | Call:
+    def _placed(self, read: Conversation | Call, row: SourceRow, layout: _Layout) -> Conversation | Call:
         """With what any row may have: a time, a session, a delay, a model and a tag."""
         traffic = self._reading.traffic
         session = label(row["session"]) if "session" in row else None
@@ -138,13 +140,18 @@ def _say_how(layout: _Layout, keys: tuple[str, ...], reading: Reading) -> None:
     """Says each guess that would spoil the trace if it were wrong."""
     found, binding = layout.format, layout.binding
     guessed = ["time", "passage", "choices", "delay"]
-    guessed += ("prompt", "reply", "reference", "input_tokens", "output_tokens") if found in GENERIC else ()
+    if found in GENERIC:
+        guessed += ["prompt", "reply", "reference", "input_tokens", "output_tokens"]
     facts = [f"{role} from {'.'.join(binding[role])!r}" for role in guessed if role in binding]
-    facts += [f"time in {layout.time_unit}"] if layout.time_unit and "time" in binding else []
+    if layout.time_unit and "time" in binding:
+        facts.append(f"time in {layout.time_unit}")
     if "delay" in binding and (unit := pause_unit(binding["delay"][-1], reading.traffic.time_unit)):
         facts.append(f"delays in {unit}")
-    facts += [f"blocks of {reading.block_tokens} tokens"] if reading.block_tokens and "blocks" in binding else []
-    facts = ["one prompt a line"] if found is TEXT else facts
-    reading.tally.say(f"Read as {found.name}{(', ' if found is TEXT else ': ') * bool(facts)}{', '.join(facts)}.")
+    if reading.block_tokens and "blocks" in binding:
+        facts.append(f"blocks of {reading.block_tokens} tokens")
+    how = f": {', '.join(facts)}" if facts else ""
+    if found is TEXT:
+        how = ", one prompt a line"
+    reading.tally.say(f"Read as {found.name}{how}.")
     if "time" not in binding and "time" not in reading.traffic.columns and "timestamp" in map(plain, keys):
         reading.tally.say(f"Its timestamps are not used as arrivals; {column('time', 'timestamp')} would do so.")

@@ -10,7 +10,7 @@ from replay.compile.sources.call import Boundary, Call, Found, Wait
 from replay.compile.sources.datasets.chats import LATER_TURNS
 from replay.compile.sources.dialects import INSTRUCTING, generated_text, says_something
 from replay.compile.sources.reading import Reading
-from replay.compile.sources.values import Row, count, is_number, label
+from replay.compile.sources.values import SourceRow, count, is_number, label
 from replay.compile.spool import Spool
 
 
@@ -25,7 +25,7 @@ class HeldRows:
     def close(self) -> None:
         self._spool.close()
 
-    def holds(self, conversation: Conversation, row: Row) -> bool:
+    def holds(self, conversation: Conversation, row: SourceRow) -> bool:
         name = label(row["session"]) if "session" in row else None
         if (name is None and not self._rows) or self._reading.traffic.endpoint in WITHOUT_OUTPUT:
             return False

@@ -9,7 +9,7 @@ from typing import Any
 
 from replay.compile.recipe import Traffic
 from replay.compile.sources.dialects import has_speaker
-from replay.compile.sources.values import Record, is_blank, plain
+from replay.compile.sources.values import SourceRecord, is_blank, plain
 
 _QUESTIONS = ("instructions", "questions")
 _LISTS = {"requests", "turns", "payloads", *_QUESTIONS}
@@ -34,7 +34,7 @@ def unfolded(rows: Iterable[tuple[str, Any]], traffic: Traffic) -> Iterator[tupl
             yield place, value
 
 
-def _with_choices(record: Record) -> Record:
+def _with_choices(record: SourceRecord) -> SourceRecord:
     if not (keys := _choice_columns(tuple(record))):
         return record
     choices = [record[key] for key in keys if not is_blank(record[key])]
@@ -64,18 +64,18 @@ def _list_of(kind: type, value: Any) -> list[Any]:
     return value if isinstance(value, list) and all(isinstance(each, kind) for each in value) else []
 
 
-def _timed_requests(record: Record) -> list[Record]:
+def _timed_requests(record: SourceRecord) -> list[SourceRecord]:
     """AIBrix: the requests that arrive in one millisecond."""
     if len(record) != 2 or "timestamp" not in record:
         return []
     return [{"timestamp_ms": record["timestamp"]} | each for each in _list_of(dict, record.get("requests"))]
 
 
-def _turns(record: Record, place: str) -> list[Record]:
+def _turns(record: SourceRecord, place: str) -> list[SourceRecord]:
     """AIPerf and Arena-Hard: the user's side of a session, each turn with settings of its own."""
-    turns = _list_of(dict, record.get("turns")) or [
-        {"payload": each} for each in _list_of(dict, record.get("payloads"))
-    ]
+    turns = _list_of(dict, record.get("turns"))
+    if not turns:
+        turns = [{"payload": each} for each in _list_of(dict, record.get("payloads"))]
     has_settings = any(turn.keys() & {"delay", "timestamp", "output_length"} for turn in turns)
     if not turns or (any(map(has_speaker, turns)) and not has_settings):
         return []
@@ -84,7 +84,7 @@ def _turns(record: Record, place: str) -> list[Record]:
     return [shared | {"session_id": place} | turn for turn in turns]
 
 
-def _questions(record: Record) -> list[Record]:
+def _questions(record: SourceRecord) -> list[SourceRecord]:
     """L-Eval and CoQA: one passage, and a list of questions about it."""
     asked = next((key for key in _QUESTIONS if key in record), None)
     passage = asked and next((key for key in _PASSAGES if key in record), None)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from replay.compile.sources.dialects.images import image_url, is_sendable
-from replay.compile.sources.values import Record, as_json, inside, text, unpacked
+from replay.compile.sources.values import SourceRecord, as_json, inside, text, unpacked
 
-Said = tuple[str, Any, Record]  # a speaker, the content, and the other fields
+Said = tuple[str, Any, SourceRecord]  # a speaker, the content, and the other fields
 
 CONTENT = ("content", "value", "text", "parts")  # the keys that it goes by
 _IMAGE = {"image_url", "input_image", "image"}
@@ -44,7 +44,7 @@ def full_name(namespace: Any, name: Any) -> Any:
     return name if namespace in (None, "", "functions") else f"{namespace}__{name}"
 
 
-def is_block(content: Record) -> bool:
+def is_block(content: SourceRecord) -> bool:
     """Whether an object is a piece of content, and not what a model wrote as JSON."""
     kinds = CALLS | _RESULT | _IMAGE | _MEDIA | _REASONING | _CHATS_OWN
     has_text = isinstance(first_of(content, *CONTENT), str)
@@ -57,10 +57,10 @@ def as_blocks(content: Any) -> list[Any]:
     return [content] if content else []
 
 
-def from_blocks(role: str, blocks: list[Any], fields: Record, translation: Translation) -> list[Said]:
+def from_blocks(role: str, blocks: list[Any], fields: SourceRecord, translation: Translation) -> list[Said]:
     """A chat has a message for each tool result, and calls and reasoning beside the content."""
     said: list[Said] = []
-    content: list[Record] = []
+    content: list[SourceRecord] = []
     blocks = [_unmarked(block) for block in blocks]
     for block in blocks:
         kind = str(block.get("type") or next((key for key in block if key in _NAMED_BY_KEY), "text"))
@@ -68,7 +68,7 @@ def from_blocks(role: str, blocks: list[Any], fields: Record, translation: Trans
         is_own = kind in _CHATS_OWN and (kind in block or not translation.is_log)
         if is_own or (block.get("type") == "text" and "text" in block):
             content.append(block)
-        elif image := image_in(block) if kind in _IMAGE else _image_among_media(inner) if kind in _MEDIA else None:
+        elif image := _image_of(kind, block, inner):
             content += _image(block, image, translation)
         elif kind in _MEDIA or kind in _CHATS_OWN:
             translation.leave_out(str(first_of(inner, "modality", "mime_type", "mimeType") or kind))
@@ -83,7 +83,8 @@ def from_blocks(role: str, blocks: list[Any], fields: Record, translation: Trans
             )
             if thought := "\n".join(text(_unmarked(each).get("text"), "reasoning") for each in thoughts):
                 fields["reasoning_content"] = fields.get("reasoning_content", "") + thought
-            translation.losses += bool(block.get("encrypted_content"))
+            if block.get("encrypted_content"):
+                translation.losses += 1
         elif inside(block, "source", "type") == "text":  # a document
             content.append({"type": "text", "text": block["source"].get("data")})
         elif isinstance(spoken := first_of(block, *CONTENT), str):
@@ -100,7 +101,7 @@ def from_blocks(role: str, blocks: list[Any], fields: Record, translation: Trans
     return said
 
 
-def _image(block: Record, image: Any, translation: Translation) -> list[Record]:
+def _image(block: SourceRecord, image: Any, translation: Translation) -> list[SourceRecord]:
     url = image_url(image, translation.folder)
     if (translation.is_log or url.startswith("data:")) and not is_sendable(url):
         translation.leave_out("image without its data")
@@ -111,7 +112,13 @@ def _image(block: Record, image: Any, translation: Translation) -> list[Record]:
     return [block | spelled if given and block.get("type", "image_url") == "image_url" else spelled]
 
 
-def _image_among_media(block: Record) -> str | None:
+def _image_of(kind: str, block: SourceRecord, inner: SourceRecord) -> Any:
+    if kind in _IMAGE:
+        return image_in(block)
+    return _image_among_media(inner) if kind in _MEDIA else None
+
+
+def _image_among_media(block: SourceRecord) -> str | None:
     """OpenTelemetry and Gemini have one kind of block for images, sound and documents."""
     media_type = str(first_of(block, "mime_type", "mimeType") or "")
     if not (media_type.startswith("image/") or block.get("modality") == "image"):
@@ -122,18 +129,18 @@ def _image_among_media(block: Record) -> str | None:
     return f"data:{media_type or 'image/png'};base64,{data}"
 
 
-def _unmarked(block: Any) -> Record:
+def _unmarked(block: Any) -> SourceRecord:
     """A client moves its mark for the cache with each turn, which would make each turn's history differ."""
     if isinstance(block, dict):
         return {key: value for key, value in block.items() if key != "cache_control"}
     return {"text": text(block, "content")}
 
 
-def first_of(block: Record, *keys: str) -> Any:
+def first_of(block: SourceRecord, *keys: str) -> Any:
     return next((block[key] for key in keys if block.get(key) is not None), None)
 
 
-def image_in(block: Record) -> Any:
+def image_in(block: SourceRecord) -> Any:
     source = block.get("source")
     if isinstance(source, dict):
         return f"data:{source.get('media_type')};base64,{source['data']}" if "data" in source else source.get("url")
@@ -146,7 +153,7 @@ def is_data(output: Any) -> bool:
     return isinstance(output, list | dict) and not is_blocks
 
 
-def _result(block: Record, translation: Translation) -> list[Said]:
+def _result(block: SourceRecord, translation: Translation) -> list[Said]:
     call = first_of(block, "tool_use_id", "call_id", "tool_call_id", "toolUseId", "toolCallId", "id")
     fields = {} if call is None else {"tool_call_id": call}
     output = first_of(block, "content", "output", "response", "result")

@@ -8,7 +8,18 @@ import xxhash
 from replay.compile.conversation import WITHOUT_OUTPUT, Part, Passage
 from replay.compile.sources.dialects.blocks import Translation, full_name
 from replay.compile.sources.dialects.messages import read_messages, says_something
-from replay.compile.sources.values import MOST_DEPTH, BadRow, Record, as_json, count, inside, label, nested, shown, text
+from replay.compile.sources.values import (
+    MOST_DEPTH,
+    BadRow,
+    SourceRecord,
+    as_json,
+    count,
+    inside,
+    label,
+    nested,
+    shown,
+    text,
+)
 from replay.secrets import without_secrets
 
 CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -46,7 +57,7 @@ class Body(NamedTuple):
     is_complete: bool  # whether a chat has a form for all that a model would read
 
 
-def api_of(body: Record) -> str | None:
+def api_of(body: SourceRecord) -> str | None:
     """Which API a body is for, as far as it shows."""
     if "messages" in body:
         tools = body.get("tools") if isinstance(body.get("tools"), list) else []
@@ -61,7 +72,7 @@ def api_of(body: Record) -> str | None:
     return "completions" if "prompt" in body else None
 
 
-def read_body(body: Record, translation: Translation, api: str | None = None) -> Body:
+def read_body(body: SourceRecord, translation: Translation, api: str | None = None) -> Body:
     """`api` is the one that the body was sent to, where that is known."""
     shown_api, losses = api_of(body), translation.losses
     if {api, shown_api} not in ({"chat", "messages"}, {"responses", "embeddings"}):  # else the route knows better
@@ -78,7 +89,8 @@ def read_body(body: Record, translation: Translation, api: str | None = None) ->
             parts = system_prompt(fields.pop("system", None), translation)
             parts += read_messages(body["messages"], translation)
         case "responses":
-            items = _without_tools([said] if isinstance(said := fields.pop("input"), str) else said, fields)
+            said = fields.pop("input")
+            items = _without_tools([said] if isinstance(said, str) else said, fields)
             parts = system_prompt(fields.pop("instructions", None), translation) + read_messages(items, translation)
         case "embeddings":
             parts = _texts(fields.pop("input"))
@@ -103,7 +115,7 @@ def read_body(body: Record, translation: Translation, api: str | None = None) ->
     )
 
 
-def sendable(fields: Record, translation: Translation) -> Record:
+def sendable(fields: SourceRecord, translation: Translation) -> SourceRecord:
     """The fields of a request, less its credentials and what its client did not put in the body."""
     if isinstance(fields.get("extra_body"), dict):
         fields = fields | {name: value for name, value in fields["extra_body"].items() if name not in SET_BY_RUN}
@@ -119,14 +131,15 @@ def system_prompt(value: Any, translation: Translation) -> list[Part]:
         blocks = [each for each in value if not _bills(each)]
         said = read_messages([{"role": "system", "content": blocks}], translation)
         value = said[-1].content if said else None
-    return [part] if says_something(part := Part("system", text(value, "system prompt"))) else []
+    part = Part("system", text(value, "system prompt"))
+    return [part] if says_something(part) else []
 
 
 def _bills(block: Any) -> bool:
     return str(inside(block, "text") or inside(block, "content")).startswith("x-anthropic-billing-header")
 
 
-def _is_marked_for_caching(body: Record) -> bool:
+def _is_marked_for_caching(body: SourceRecord) -> bool:
     """Clients move the marks with each turn, so a trace keeps only that there are some."""
     messages = body["messages"] if isinstance(body["messages"], list) else []
     lists = [body.get("system"), body.get("tools"), *(inside(message, "content") for message in messages)]
@@ -152,7 +165,7 @@ def _are_token_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
-def _without_tools(items: Any, fields: Record) -> Any:
+def _without_tools(items: Any, fields: SourceRecord) -> Any:
     """Responses also takes tools as an item of the input. They are moved to `fields`."""
     if not isinstance(items, list):
         return items
@@ -162,7 +175,7 @@ def _without_tools(items: Any, fields: Record) -> Any:
     return [item for item in items if inside(item, "type") != "additional_tools"]
 
 
-def _for_chat(fields: Record, translation: Translation) -> Record:
+def _for_chat(fields: SourceRecord, translation: Translation) -> SourceRecord:
     chat = {name: value for name, value in fields.items() if _suits_chat(name, value)}
     translation.unsent_fields |= {name for name in fields.keys() - chat.keys() - _TRANSLATED if fields[name]}
     if stops := fields.get("stop_sequences"):
@@ -183,10 +196,11 @@ def _suits_chat(name: str, value: Any) -> bool:
     return isinstance(value, int | float) and name not in _SWITCHES_NOT_FOR_CHAT
 
 
-def with_chat_tools(fields: Record, translation: Translation) -> Record:
+def with_chat_tools(fields: SourceRecord, translation: Translation) -> SourceRecord:
     """The fields, with `tools` and `tool_choice` as a chat spells them."""
     fields = dict(fields)
-    tools = nested(given := fields.pop("tools", None), "tools") or []
+    given = fields.pop("tools", None)
+    tools = nested(given, "tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow(f"has {shown(given)} as its tools, which is not a list of objects")
     if functions := [function for tool in tools for function in _functions(tool, translation)]:
@@ -203,7 +217,9 @@ def with_chat_tools(fields: Record, translation: Translation) -> Record:
     return fields
 
 
-def _functions(tool: Record, translation: Translation, namespace: Any = None, depth: int = 0) -> Iterator[Record]:
+def _functions(
+    tool: SourceRecord, translation: Translation, namespace: Any = None, depth: int = 0
+) -> Iterator[SourceRecord]:
     kind = tool.get("type")
     if kind == "namespace" and isinstance(tool.get("tools"), list) and depth < MOST_DEPTH:
         for inner in (each for each in tool["tools"] if isinstance(each, dict)):

@@ -11,7 +11,7 @@ from PIL import Image
 from replay.compile.sources.advice import Cure
 from replay.compile.sources.values import BadRow, shown
 
-_MOST_BYTES = 20 << 20
+_MOST_BYTES = 20 << 20  # of one image: it must fit a row once it is in base64
 _SENT_AS_THEY_ARE = ("JPEG", "PNG", "GIF", "WEBP")
 _URL = re.compile(r"(https?://|data:)", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?)$", re.IGNORECASE)
@@ -67,7 +67,8 @@ def _data_url(content: bytes | Image.Image, name: str) -> str:
         image = Image.open(io.BytesIO(content)) if isinstance(content, bytes) else content
         kind = image.format
         if not isinstance(content, bytes) or kind not in _SENT_AS_THEY_ARE:
-            image.convert("RGB").save(saved := io.BytesIO(), kind := "PNG")
+            saved, kind = io.BytesIO(), "PNG"
+            image.convert("RGB").save(saved, kind)
             content = saved.getvalue()
     except (OSError, ValueError, Image.DecompressionBombError):
         raise BadRow(f"has {shown(name)} as an image, which it is not") from None

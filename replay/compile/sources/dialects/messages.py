@@ -19,7 +19,7 @@ from replay.compile.sources.dialects.blocks import (
     is_block,
     is_data,
 )
-from replay.compile.sources.values import BadRow, Record, as_json, inside, nested, shown, text
+from replay.compile.sources.values import BadRow, SourceRecord, as_json, inside, nested, shown, text
 
 INSTRUCTING = ("system", "developer")
 CONVERSATION_IDS = ("conversation_id", "session_id", "thread_id", "chat_id", "dialogue_id", "conv_id")
@@ -53,7 +53,7 @@ def is_lone_message(value: Any) -> bool:
     return is_message(value) and not value.keys() & {*CONVERSATION_IDS, "message_tree_id", "prompt"}
 
 
-def has_speaker(message: Record) -> bool:
+def has_speaker(message: SourceRecord) -> bool:
     return any(key.lower() in _SPEAKER or key.lower() in _PAIRED for key in message)
 
 
@@ -146,7 +146,7 @@ def _add_to_reply(parts: list[Part], said: Part) -> None:
     parts.append(Part("assistant", content or None, as_json(fields)))
 
 
-def _role(speaker: str, fields: Record, unanswered: list[Any], translation: Translation) -> str:
+def _role(speaker: str, fields: SourceRecord, unanswered: list[Any], translation: Translation) -> str:
     """Some loggers give a tool's result the tool's name as its role."""
     if speaker in _ROLES:
         return _ROLES[speaker]
@@ -155,7 +155,7 @@ def _role(speaker: str, fields: Record, unanswered: list[Any], translation: Tran
     return "tool" if unanswered or "tool_call_id" in fields else "user"
 
 
-def _pair(result: Record, unanswered: list[Any], translation: Translation) -> None:
+def _pair(result: SourceRecord, unanswered: list[Any], translation: Translation) -> None:
     """Gives a result that names no call the next one. So too if a logger gave the call another id."""
     if not translation.is_log:
         result.setdefault("tool_call_id", unanswered.pop(0))
@@ -165,7 +165,7 @@ def _pair(result: Record, unanswered: list[Any], translation: Translation) -> No
     unanswered.remove(result["tool_call_id"])
 
 
-def _speaker(message: Record) -> str:
+def _speaker(message: SourceRecord) -> str:
     return str(message.get("role") or message.get("from")).strip().lower()
 
 
@@ -231,13 +231,13 @@ def _with_images(said: list[Said], images: list[Any]) -> Iterator[Said]:
         yield speaker, content, fields
 
 
-def _call_block(call: Any) -> Record:
+def _call_block(call: Any) -> SourceRecord:
     if not isinstance(call, dict):
         raise BadRow(f"has {shown(call)} as a function call, which has no name")
     return {"type": "tool_call", "name": call.get("name"), "arguments": call.get("arguments")}
 
 
-def _call(call: Record, position: int, index: int) -> Record:
+def _call(call: SourceRecord, position: int, index: int) -> SourceRecord:
     if not (function := first_of(call, "name", "toolName")):
         raise BadRow(f"has {shown(call)} as a function call, which has no name")
     arguments = first_of(call, "arguments", "input", "args") or {}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from replay.compile.conversation import Part
 from replay.compile.sources.dialects.blocks import Translation
 from replay.compile.sources.dialects.messages import INSTRUCTING, read_messages, says_something
-from replay.compile.sources.values import BadRow, Record, as_json, first, texts_in, tokens, unpacked
+from replay.compile.sources.values import BadRow, SourceRecord, as_json, first, texts_in, tokens, unpacked
 
 
 class LoggedUsage(NamedTuple):
@@ -55,7 +55,8 @@ def generated_text(reply: Part) -> str:
     if not reply.extra:
         return reply.content if reply.content and reply.content.strip() else ""
     fields = json.loads(reply.extra)
-    calls = [fields.get("function_call"), *(calls if isinstance(calls := fields.get("tool_calls"), list) else [calls])]
+    tool_calls = fields.get("tool_calls")
+    calls = [fields.get("function_call"), *(tool_calls if isinstance(tool_calls, list) else [tool_calls])]
     written = [call.get("function", call) if isinstance(call, dict) else call for call in calls]
     texts = texts_in([fields.get("reasoning_content") or fields.get("reasoning"), reply.content, written])
     return "\n".join(each for each in texts if each.strip())
@@ -94,6 +95,6 @@ def _leading_results(messages: Sequence[Part]) -> int:
     return next((index for index, part in enumerate(messages) if part.role != "tool"), len(messages))
 
 
-def _calls_in(message: Part) -> list[Record]:
+def _calls_in(message: Part) -> list[SourceRecord]:
     calls = json.loads(message.extra).get("tool_calls") if message.extra else None
     return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []

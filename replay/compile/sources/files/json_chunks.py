@@ -15,8 +15,8 @@ import msgspec
 from replay.compile.sources.values import MOST_ROW_CHARACTERS
 
 _CHUNK_BYTES = 64 << 10  # it stays in the processor's cache, and is quick to read again for one of its rows
-_HEAD_BYTES = 4 << 20
-_LEAST_STRETCH_BYTES = 16 << 20
+_HEAD_BYTES = 4 << 20  # in which a gap between two rows is looked for. A file of longer rows is read the slow way
+_LEAST_STRETCH_BYTES = 16 << 20  # for one core: a smaller part is not worth a fork
 _ARRAY_START = re.compile(rb'\s*\[\s*(?=\{\s*("[^"\\]*"))')
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Broken, CutShort
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 20  # characters that are read at a time: most rows then lie whole in one
 # A file that we wrote holds all of any call that we took in, which with its escapes is within this.
 _OURS, _MOST_OF_OURS = '{"replay_', 1 << 30
 _LONGEST_WORD = 16  # of JSON: where a cut falls in one, the error is at its start

@@ -23,7 +23,7 @@ from replay.compile.sources.files.csv_rows import HEADER_LINES, bare_column, csv
 from replay.compile.sources.files.json_rows import json_rows
 from replay.compile.sources.values import MOST_ROW_CHARACTERS, TOO_LARGE, shown
 from replay.compile.text.tokenizer import quiet_libraries
-from replay.errors import InputError, setting
+from replay.errors import InputError, one_line, setting
 
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -110,7 +110,7 @@ def _refusing(path: Path) -> Iterator[None]:
     except (OSError, EOFError, ValueError, OverflowError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         if cause := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from None
-        cause = " ".join(str(error).split())[:200]
+        cause = one_line(error)
         raise InputError(f"{path} is damaged or truncated ({cause}). Copy or download it again.") from None
 
 
@@ -188,7 +188,8 @@ def _lines(path: Path, start: str, text: io.TextIOBase) -> Iterator[str]:
     for number, line in enumerate(itertools.chain(first, iter(lambda: text.readline(MOST_ROW_CHARACTERS), "")), 1):
         if len(line) >= MOST_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number} {TOO_LARGE}. Remove it.")
-        blank += line.isspace()
+        if line.isspace():
+            blank += 1
         if blank > _MOST_BLANK_LINES and blank > 100 * (number - blank):
             raise InputError(f"{path} has over {_MOST_BLANK_LINES:,} blank lines and little else. Check it.")
         yield line
@@ -236,12 +237,13 @@ def _hub_rows(traffic: Traffic, tally: Tally, on_step: OnStep) -> Iterator[tuple
         split = traffic.split or (next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
             raise InputError(f"{name} has no split {split!r}. Give {setting('split')} one of {', '.join(splits)}.")
-        tally.remarks[f"The split {split} was read, of {', '.join(splits)}."] = len(splits) > 1
+        if len(splits) > 1:
+            tally.say(f"The split {split} was read, of {', '.join(splits)}.")
         for number, row in enumerate(splits[split], 1):
             on_step("Reading", number, None)
             yield number, _unpadded(row)
     except InputError:
         raise
     except Exception as error:  # the library raises every kind
-        cause = " ".join(str(error).split())[:300].rstrip(".")
+        cause = one_line(error, 300).rstrip(".")
         raise InputError(f"Cannot load {name} ({cause}). Check its name, {setting('config')} and HF_TOKEN.") from None

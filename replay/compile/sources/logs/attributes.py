@@ -9,7 +9,7 @@ from typing import Any
 
 from replay.compile.sources.dialects import LoggedUsage
 from replay.compile.sources.logs.fields import objects, options, request_in, tool_call
-from replay.compile.sources.values import MOST_DEPTH, TOO_DEEP, BadRow, Record, first, tokens, unpacked
+from replay.compile.sources.values import MOST_DEPTH, TOO_DEEP, BadRow, SourceRecord, first, tokens, unpacked
 
 INPUT_TOKENS = (
     "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt "
@@ -42,26 +42,27 @@ _WRAPPERS = ("message", "message_content", "tool_call", "tool")  # steps of Open
 _LONGEST_PYTHON = 1 << 22  # characters; Python's own parser takes a hundred times as much memory
 
 
-def attributes_in(value: Any, depth: int = 0) -> Record:
+def attributes_in(value: Any, depth: int = 0) -> SourceRecord:
     """From an object, or from OTLP's and Jaeger's list of pairs."""
     if isinstance(value := _literal(value), dict):
         return value
     return {str(pair.get("key")): _plain(pair.get("value"), depth) for pair in objects(value, "attributes")}
 
 
-def usage_in(attributes: Record) -> LoggedUsage:
+def usage_in(attributes: SourceRecord) -> LoggedUsage:
     input_tokens, output_tokens = tokens(attributes, INPUT_TOKENS) or 0, tokens(attributes, _OUTPUT_TOKENS)
     cached, total = tokens(attributes, _CACHE_READ), tokens(attributes, _TOTAL)
     in_cache = (cached or 0) + (tokens(attributes, _CACHE_WRITE) or 0)
     # The input should include the cached tokens, but some libraries pass on Anthropic's counts, which do not.
     if in_cache > input_tokens or total == input_tokens + in_cache + (output_tokens or 0):
         input_tokens += in_cache
-    if (reasoning := tokens(attributes, _REASONING) or 0) > (output_tokens or 0):  # nor Gemini's output its reasoning
+    reasoning = tokens(attributes, _REASONING) or 0
+    if reasoning > (output_tokens or 0):  # nor does Gemini's output include its reasoning
         output_tokens = (output_tokens or 0) + reasoning
     return LoggedUsage(input_tokens, output_tokens, cached, total)
 
 
-def fields_in(attributes: Record) -> Record:
+def fields_in(attributes: SourceRecord) -> SourceRecord:
     """All of a request but its messages."""
     fields = options(_literal(first(attributes, _PARAMETERS))) | options(attributes, "gen_ai.request.")
     if isinstance(tools := _listed(attributes, _TOOLS), list):
@@ -71,7 +72,7 @@ def fields_in(attributes: Record) -> Record:
     return fields
 
 
-def requests_in(attributes: Record) -> Iterator[Record]:
+def requests_in(attributes: SourceRecord) -> Iterator[SourceRecord]:
     """Each account of the request that the attributes have, the best first."""
     fields, given = fields_in(attributes), unpacked(first(attributes, _WHOLE_REQUEST))
     if isinstance(given, dict) and "model" in given:  # the SDK's own arguments
@@ -86,7 +87,7 @@ def requests_in(attributes: Record) -> Iterator[Record]:
     yield fields | {"messages": []}
 
 
-def replies_in(attributes: Record) -> Iterator[Any]:
+def replies_in(attributes: SourceRecord) -> Iterator[Any]:
     yield _messages(attributes, _REPLY)
     yield first(attributes, _WHOLE_REPLY)
 
@@ -97,7 +98,7 @@ def _tool(tool: Any) -> Any:
     return {key: value for key, value in tool.items() if key != "inputSchema"} | {"parameters": unpacked(schema)}
 
 
-def _messages(attributes: Record, names: str) -> Any:
+def _messages(attributes: SourceRecord, names: str) -> Any:
     messages = _listed(attributes, names)
     for message in messages if isinstance(messages, list) else ():
         if not isinstance(message, dict):
@@ -117,7 +118,7 @@ def _part(part: Any) -> Any:
     return {"type": "image_url", "image_url": {"url": url}} if url else part
 
 
-def _listed(attributes: Record, names: str) -> Any:
+def _listed(attributes: SourceRecord, names: str) -> Any:
     """A list that is one attribute, or is spread over many, as in `llm.input_messages.0.message.role`."""
     for prefix in names.split():
         value = _literal(first(attributes, prefix))
@@ -139,8 +140,8 @@ def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{path}.{key}" if path else str(key), depth + 1)
 
 
-def _gathered(spread: Record) -> Any:
-    tree: Record = {}
+def _gathered(spread: SourceRecord) -> Any:
+    tree: SourceRecord = {}
     for key, value in spread.items():
         *steps, last = [step for step in key.split(".") if step not in _WRAPPERS] or [""]
         node = tree

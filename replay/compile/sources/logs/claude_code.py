@@ -8,7 +8,7 @@ from replay.compile.sources.call import Call, Found
 from replay.compile.sources.dialects import Translation, read_usage
 from replay.compile.sources.logs.fields import name
 from replay.compile.sources.logs.reader import LogReader, Options, take_usage
-from replay.compile.sources.values import Record, first
+from replay.compile.sources.values import SourceRecord, first
 
 _ABSENT = (
     "Sub-agents whose calls are in other files, and count as a pause here: {}. "
@@ -43,10 +43,10 @@ class ClaudeCode(LogReader):
         self._in_background: set[str | None] = set()
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return record.get("type") in ("user", "assistant") and record.keys() >= {"uuid", "sessionId", "message"}
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         kind, is_sub_agent = record.get("type"), str(record.get("isSidechain")).lower() == "true"
         is_message = kind in ("user", "assistant")
         if not (is_message or (record.get("timestamp") and (is_sub_agent or kind == "api-request"))):

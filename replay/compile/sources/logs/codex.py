@@ -14,12 +14,12 @@ from replay.compile.sources.call import Call, Found
 from replay.compile.sources.dialects import Translation
 from replay.compile.sources.logs.fields import name
 from replay.compile.sources.logs.reader import LogReader, Options
-from replay.compile.sources.values import Record, first, tokens
+from replay.compile.sources.values import SourceRecord, first, tokens
 
 _COUNTS = ("input_tokens", "cached_input_tokens", "output_tokens")
 _QUICKEST_NS = 5_000_000  # lines are copied in far less than this, and no server answers so soon
 
-Counts = tuple[int, ...]  # as `_COUNTS`
+_Usage = tuple[int, ...]  # as `_COUNTS`
 
 
 class _Kind(enum.Enum):
@@ -47,8 +47,8 @@ class _Line(NamedTuple):
     number: int | None = None
     meta: _Meta = _Meta(None)
     model: str | None = None
-    usage: Counts = ()  # of one call
-    totals: Counts = ()  # of the thread so far
+    usage: _Usage = ()  # of one call
+    totals: _Usage = ()  # of the thread so far
 
 
 @dataclass
@@ -60,7 +60,7 @@ class _Thread:
 
 class _Counted(NamedTuple):
     call: Call
-    usage: Counts
+    usage: _Usage
     line: _Line
 
 
@@ -74,11 +74,11 @@ class Codex(LogReader):
         self._threads: dict[str | None, _Thread] = {}
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         kinds = ("session_meta", "turn_context", "response_item", "event_msg")
         return "payload" in record and record.get("type") in kinds
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         payload = record.get("payload")
         if not (kind := _kind(name(record, "type"), payload)):
             return []
@@ -155,7 +155,7 @@ def _meta(payload: Any) -> _Meta:
     )
 
 
-def _counts(payload: Any, key: str, is_sum: bool = False) -> Counts:
+def _counts(payload: Any, key: str, is_sum: bool = False) -> _Usage:
     """A running sum may pass the limit on one call's tokens."""
     usage, found = first(payload, key), []
     for each in _COUNTS:
@@ -172,7 +172,7 @@ def _is_copy_in(thread: _Thread, line: _Line) -> bool:
 
 def _calls_of(thread: _Thread) -> Iterator[_Counted]:
     model = None
-    totals: Counts = (0, 0, 0)
+    totals: _Usage = (0, 0, 0)
     fed_ns = start_ns = None  # when the next call may have begun, and when the one that is being answered did
     output_ns = 0
     unpaired: _Line | None = None  # the last count, until the same one has come in the other way
@@ -225,5 +225,5 @@ def _copies(thread: _Thread, counted: list[_Counted], inherited: list[_Counted])
     return next((index for index, each in enumerate(counted) if not is_copy(index, each)), len(counted))
 
 
-def _last_with(usage: Counts, counted: list[_Counted]) -> _Counted | None:
+def _last_with(usage: _Usage, counted: list[_Counted]) -> _Counted | None:
     return next((each for each in reversed(counted) if each.usage == usage), None)

@@ -7,7 +7,7 @@ from replay.compile.sources.blocks import block_ids
 from replay.compile.sources.call import Call, Found
 from replay.compile.sources.logs.fields import name, span_ns
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import BadRow, Record, first, tokens
+from replay.compile.sources.values import BadRow, SourceRecord, first, tokens
 
 
 class Dynamo(LogReader):
@@ -15,10 +15,10 @@ class Dynamo(LogReader):
     keys = "event schema event_type event_time_unix_ms agent_context request"
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return str(first(record, "event.schema schema")).startswith(("dynamo.request.trace.", "dynamo.agent.trace."))
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         event = record.get("event", record)
         if not (kind := name(event, "event_type")):
             raise BadRow("has no event_type")

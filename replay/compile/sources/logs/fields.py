@@ -4,7 +4,17 @@ import contextlib
 import json
 from typing import Any
 
-from replay.compile.sources.values import BadRow, Record, first, is_number, name_in, nested, shown, time_ns, unpacked
+from replay.compile.sources.values import (
+    BadRow,
+    SourceRecord,
+    first,
+    is_number,
+    name_in,
+    nested,
+    shown,
+    time_ns,
+    unpacked,
+)
 
 _PROMPT_KEYS = ("messages", "input", "system", "instructions")
 _OPTIONS = (
@@ -13,7 +23,7 @@ _OPTIONS = (
 )
 
 
-def objects(value: Any, what: str) -> list[Record]:
+def objects(value: Any, what: str) -> list[SourceRecord]:
     items = nested(value, what) or []
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in map(unpacked, items)):
         raise BadRow(f"has {shown(value)} as its {what}, which is not a list of objects")
@@ -33,7 +43,7 @@ def span_ns(record: Any, names: str, unit: str) -> int | None:
     return span
 
 
-def options(stated: Any, prefix: str = "") -> Record:
+def options(stated: Any, prefix: str = "") -> SourceRecord:
     """The fields that shape a reply, out of a log's own list of parameters, which may spell numbers as text."""
     stated = unpacked(stated)
     found = {key: unpacked(value) for key in _OPTIONS if (value := first(stated, prefix + key)) is not None}
@@ -42,7 +52,7 @@ def options(stated: Any, prefix: str = "") -> Record:
     return found
 
 
-def request_in(value: Any) -> Record:
+def request_in(value: Any) -> SourceRecord:
     """From what a tracer calls a call's input: a request, its messages, or a text."""
     given = unpacked(value)
     if isinstance(given, str):
@@ -60,7 +70,7 @@ def request_in(value: Any) -> Record:
     return request
 
 
-def api_for(request: Record) -> str:
+def api_for(request: SourceRecord) -> str:
     """A request that was pieced together may have fields of any API, so it never passes for a chat's as it is."""
     return "messages" if "messages" in request else "responses"
 
@@ -75,7 +85,7 @@ def from_langchain(messages: Any) -> Any:
     return listed
 
 
-def tool_call(call: Any) -> Record:
+def tool_call(call: Any) -> SourceRecord:
     """In the chat's form, from any of the ways in which tracers flatten one."""
     arguments = first(call, "function.arguments arguments args input") or "{}"
     spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)

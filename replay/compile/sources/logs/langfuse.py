@@ -11,7 +11,7 @@ from replay.compile.sources.logs.attributes import attributes_in, fields_in
 from replay.compile.sources.logs.fields import api_for, from_langchain, name, objects, options, request_in
 from replay.compile.sources.logs.reader import LogReader, take_usage
 from replay.compile.sources.logs.spans import Span, calls_in
-from replay.compile.sources.values import BadRow, Record, count, first, is_blank, shown, tokens, unpacked
+from replay.compile.sources.values import BadRow, SourceRecord, count, first, is_blank, shown, tokens, unpacked
 
 _OBSERVATION_KEYS = {"parentObservationId", "parent_observation_id", "usageDetails", "usage_details"}
 _NO_CALLS = {"SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "GUARDRAIL"}
@@ -35,7 +35,7 @@ class Langfuse(LogReader):
     )
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         holds_observations = "observations" in record and bool(record.keys() & {"trace", "sessionId", "htmlPath"})
         is_exported_trace = record.keys() >= {"id", "session_id", "project_id", "bookmarked"}
         is_observation = "type" in record and bool(record.keys() & _OBSERVATION_KEYS)
@@ -46,7 +46,7 @@ class Langfuse(LogReader):
     def _spans(self) -> list[Span]:
         return []
 
-    def pieces(self, record: Record) -> Iterator[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> Iterator[tuple[str, SourceRecord]]:
         observations = [record]
         if "type" not in record:
             trace = first(record, "trace") or record
@@ -54,7 +54,7 @@ class Langfuse(LogReader):
             observations = objects(record.get("observations") or first(trace, "observations"), "observations")
         return ((f", observation {each.get('id')}", each) for each in observations)
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         kind, id_ = (name(record, "type") or "").upper(), name(record, "id")
         if id_ is None:
             raise BadRow("has no id")
@@ -74,7 +74,7 @@ class Langfuse(LogReader):
     def end(self) -> Iterator[Found]:
         return calls_in(self._spans)
 
-    def _call(self, record: Record) -> Call:
+    def _call(self, record: SourceRecord) -> Call:
         end, attributes = first(record, "endTime end_time"), _attributes(record)
         call = Call(
             id=name(attributes, "gen_ai.response.id"),
@@ -118,7 +118,7 @@ def usage_of_details(details: Any) -> LoggedUsage:
     return LoggedUsage(input_tokens, output_tokens or None, tokens(usage, _CACHED), total)
 
 
-def _attributes(record: Record) -> Record:
+def _attributes(record: SourceRecord) -> SourceRecord:
     """Of the span that the observation was made of."""
     metadata = unpacked(record.get("metadata"))
     if isinstance(metadata, dict) and isinstance(given := unpacked(metadata.get("attributes")), dict):
@@ -127,7 +127,7 @@ def _attributes(record: Record) -> Record:
     return {str(key).removeprefix("attributes."): value for key, value in pairs}
 
 
-def _tools(record: Record) -> Record:
+def _tools(record: SourceRecord) -> SourceRecord:
     if isinstance(defined := unpacked(first(record, "toolDefinitions tool_definitions")), dict) and defined:
         tools = ((key, unpacked(tool)) for key, tool in defined.items())
         return {"tools": [_with_schema({"name": key} | tool) for key, tool in tools if isinstance(tool, dict)]}
@@ -135,5 +135,5 @@ def _tools(record: Record) -> Record:
     return {"tools": listed} if isinstance(listed, list) and all(isinstance(each, dict) for each in listed) else {}
 
 
-def _with_schema(tool: Record) -> Record:
+def _with_schema(tool: SourceRecord) -> SourceRecord:
     return tool | {"parameters": unpacked(tool["parameters"]) or None} if "parameters" in tool else tool

@@ -1,6 +1,7 @@
 """LiteLLM's logs: the rows of its spend log, and its standard logging payloads."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from replay.compile.sources.blocks import block_ids
 from replay.compile.sources.call import Call, Found, Outcome
 from replay.compile.sources.logs.fields import name, options
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import Record, first, tokens, unpacked
+from replay.compile.sources.values import SourceRecord, first, tokens, unpacked
 
 _CALL_TYPES = ("completion", "text_completion", "responses", "anthropic_messages", "generate_content")
 _CACHED = " ".join(
@@ -28,17 +29,17 @@ class LiteLlm(LogReader):
     )
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return record.keys() >= {"call_type", "startTime"}
 
     @functools.cached_property
     def _calls(self) -> list[Call]:
         return []
 
-    def pieces(self, record: Record) -> list[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> list[tuple[str, SourceRecord]]:
         return [("", record | {"metadata": unpacked(record.get("metadata"))})]
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         outcome = Outcome.ANSWERED
         if name(record, "status metadata.status") == "failure":
             code = name(record, "error_information.error_code metadata.error_information.error_code")
@@ -67,7 +68,8 @@ class LiteLlm(LogReader):
         if isinstance(ids := first(hashes, "hash_ids"), list):
             # They are of LiteLLM's own rendering of the prompt, which may have more or fewer blocks than the server's.
             call.block_tokens = size = tokens(hashes, "block_size") or 512
-            call.blocks = block_ids(ids[: -(-call.input_tokens // size)], call.input_tokens, size, all_named=False)
+            most = math.ceil(call.input_tokens / size)
+            call.blocks = block_ids(ids[:most], call.input_tokens, size, all_named=False)
         self._calls.append(call)
         return []
 
@@ -77,7 +79,7 @@ class LiteLlm(LogReader):
             call.loose = sizes[call.session] == 1  # the proxy makes up an id for each request that brings none
             yield call
 
-    def _take_prompt(self, call: Call, record: Record, kind: str) -> None:
+    def _take_prompt(self, call: Call, record: SourceRecord, kind: str) -> None:
         sent = unpacked(first(record, "proxy_server_request.body proxy_server_request"))
         if isinstance(sent, dict) and sent.keys() & {"messages", "input", "prompt"}:
             body = {key: value for key, value in sent.items() if not key.startswith(_ADDED_BY_THE_PROXY)}

@@ -10,14 +10,14 @@ from collections.abc import Iterator, Sequence
 
 from replay.compile.conversation import Note, Skip
 from replay.compile.sources.advice import Cure, Refusal
-from replay.compile.sources.blocks import block_ids, message_of_length
+from replay.compile.sources.blocks import UNSHARED, block_ids, message_of_length
 from replay.compile.sources.call import Call, Edge, Found, Wait
 from replay.compile.sources.dialects import Translation, sendable
 from replay.compile.sources.logs.fields import name, objects, span_ns
 from replay.compile.sources.logs.reader import LogReader, Options
 from replay.compile.sources.values import (
     BadRow,
-    Record,
+    SourceRecord,
     as_json,
     first,
     is_number,
@@ -34,14 +34,13 @@ _OF_OTHER_FORMATS = re.compile(
     r"(messages|text_input|payload|turns|prompt|chat_id|time|ts|timestamp_.s)$|arriv|start_time"
 )
 _DIALECT = {"timestamp", "input_length", "output_length", "hash_ids", "session_id", "extra"}
-_HEADER_VERSION = 2
-_USUAL_BLOCK_TOKENS = 512
+_HEADER_VERSION = 2  # the newest of Dynamo's that is known here
+_USUAL_BLOCK_TOKENS = 512  # that of Mooncake's own traces, for a file with no header
 _ADDED = (
     "Later turns whose length is taken as new input, on top of the history: {}. "
     f"If each is a whole prompt, pass {setting('lengths', 'whole')}."
 )
 _WHOLE = "Each row's length is taken as its whole prompt."
-_UNSHARED = "It has sessions but no block ids, so a turn shares no text with the turn before."
 
 
 class Mooncake(LogReader):
@@ -56,7 +55,7 @@ class Mooncake(LogReader):
         self._is_graph = self._has_delays = False
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         keys = record.keys()
         is_of_graph = bool(keys & _GRAPH_KEYS and keys & {"input_length", "input_tokens"})
         has_delay = bool(keys & {"delay", "delay_ms"}) and not any(map(_OF_OTHER_FORMATS.match, keys))
@@ -65,7 +64,7 @@ class Mooncake(LogReader):
         is_of_session = keys >= {"input_length", "session_id"} and (has_delay or has_no_others)
         return _is_header(record) or is_of_graph or is_of_session
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         if not _is_header(record):
             self._calls.append(self._call(record))
         elif (tokens(record, "version") or 0) > _HEADER_VERSION:
@@ -90,13 +89,13 @@ class Mooncake(LogReader):
         if adds:
             yield Note(_ADDED, len(pairs))
         elif pairs:
-            yield Note(_WHOLE if any(call.blocks for call in self._calls) else f"{_WHOLE} {_UNSHARED}")
+            yield Note(_WHOLE if any(call.blocks for call in self._calls) else f"{_WHOLE} {UNSHARED}")
         for call in self._calls:
             call.messages = [message_of_length(call.input_tokens, call.blocks, call.block_tokens)]
             call.id, call.blocks, call.is_exact, call.adds = None, (), True, adds
             yield call
 
-    def _call(self, record: Record) -> Call:
+    def _call(self, record: SourceRecord) -> Call:
         if (input_tokens := tokens(record, "input_length input_tokens")) is None:
             raise BadRow("has no input_length")
         if not input_tokens:
@@ -146,11 +145,11 @@ class Mooncake(LogReader):
         )
 
 
-def _is_header(record: Record) -> bool:
+def _is_header(record: SourceRecord) -> bool:
     return record.keys() >= {"version", "block_size", "hash_id_scope"} and "requests" not in record
 
 
-def _edges(record: Record, delay_ns: int) -> list[Edge] | None:
+def _edges(record: SourceRecord, delay_ns: int) -> list[Edge] | None:
     if not record.keys() & _GRAPH_KEYS:
         return None
     if not isinstance(awaited := nested(record.get("wait_for"), "wait_for") or [], list):

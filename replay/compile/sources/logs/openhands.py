@@ -7,7 +7,7 @@ from replay.compile.sources.call import Call, Found
 from replay.compile.sources.dialects import Translation, read_usage
 from replay.compile.sources.logs.fields import name, objects
 from replay.compile.sources.logs.reader import LogReader, Options, take_usage
-from replay.compile.sources.values import Record, first
+from replay.compile.sources.values import SourceRecord, first
 
 _RESPONSE = "tool_call_metadata.model_response"
 
@@ -23,11 +23,11 @@ class OpenHands(LogReader):
         self._responses: set[str | None] = set()  # each of a response's actions and their results has a copy of it
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         events = record["history"] if isinstance(record.get("history"), list) else [record]
         return any(isinstance(event, dict) and "source" in event and first(event, _RESPONSE) for event in events)
 
-    def pieces(self, record: Record) -> Iterator[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> Iterator[tuple[str, SourceRecord]]:
         if "history" not in record:
             yield "", record
             return
@@ -35,7 +35,7 @@ class OpenHands(LogReader):
         for number, event in enumerate(objects(record["history"], "history"), 1):
             yield f", event {number}", event
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         time_ns, response = self.instant_ns(record.get("timestamp"), "s"), first(record, _RESPONSE)
         fed_ns, self._last_ns = self._last_ns, time_ns
         if response is None and (record.get("source"), record.get("action")) == ("agent", "message"):

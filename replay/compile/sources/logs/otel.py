@@ -18,7 +18,7 @@ from replay.compile.sources.logs.fields import api_for, name, objects, span_ns
 from replay.compile.sources.logs.langfuse import usage_of_details
 from replay.compile.sources.logs.reader import LogReader, take_usage
 from replay.compile.sources.logs.spans import Span, calls_in
-from replay.compile.sources.values import Record, first, is_blank, tokens, unpacked
+from replay.compile.sources.values import SourceRecord, first, is_blank, tokens, unpacked
 
 _ENVELOPES = (
     "resourceSpans resource_spans batches scopeSpans scope_spans instrumentationLibrarySpans spans data result trace"
@@ -41,7 +41,7 @@ class OpenTelemetry(LogReader):
     keys = f"{_ENVELOPES} {_ID} {_TRACE} {_PARENT} {_START} {_END} name attributes span_kind status status_code"
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         is_header = not any(record.values()) and all(record.keys() & each.split() for each in (_ID, _TRACE, _START))
         return is_header or any(first(span, _START) is not None for span in _spans_in(record))
 
@@ -49,10 +49,10 @@ class OpenTelemetry(LogReader):
     def _spans(self) -> list[Span]:
         return []
 
-    def pieces(self, record: Record) -> Iterator[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> Iterator[tuple[str, SourceRecord]]:
         return ((f", span {first(span, _ID)}", span) for span in _spans_in(record))
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         attributes = _attributes(record)
         parent = name(record, _PARENT)
         for reference in objects(record.get("references"), "references"):
@@ -73,14 +73,20 @@ class OpenTelemetry(LogReader):
     def end(self) -> Iterator[Found]:
         return calls_in(self._spans)
 
-    def _call(self, record: Record, attributes: Record) -> Call:
+    def _call(self, record: SourceRecord, attributes: SourceRecord) -> Call:
         is_jaegers = "spanID" in record
         start_ns = self.instant_ns(first(record, _START), "us" if is_jaegers else "ns")
-        end, took_ns = first(record, _END), span_ns(record, "duration", "us") if is_jaegers else None
+        end = first(record, _END)
+        took_ns = span_ns(record, "duration", "us") if is_jaegers else None
+        end_ns = None
+        if end:
+            end_ns = self.instant_ns(end, "ns")
+        elif took_ns is not None:
+            end_ns = start_ns + took_ns
         call = Call(
             id=name(attributes, "gen_ai.response.id ai.response.id") or _id_in(attributes),
             start_ns=start_ns,
-            end_ns=self.instant_ns(end, "ns") if end else None if took_ns is None else start_ns + took_ns,
+            end_ns=end_ns,
             outcome=_outcome(record, attributes),
             tag=name(attributes, _MODEL),
         )
@@ -93,7 +99,7 @@ class OpenTelemetry(LogReader):
         return call
 
 
-def _spans_in(envelope: Any) -> Iterator[Record]:
+def _spans_in(envelope: Any) -> Iterator[SourceRecord]:
     pending = [envelope]
     while pending:
         value = unpacked(pending.pop())
@@ -105,10 +111,11 @@ def _spans_in(envelope: Any) -> Iterator[Record]:
             pending += [value[key] for key in _ENVELOPES.split() if key in value]
 
 
-def _attributes(span: Record) -> Record:
+def _attributes(span: SourceRecord) -> SourceRecord:
     """Those of the span, of its columns, and of the events in which some libraries put the messages."""
-    attributes: Record = {}
-    for event in events if isinstance(events := span.get("events"), list) else ():
+    attributes: SourceRecord = {}
+    events = span.get("events")
+    for event in events if isinstance(events, list) else ():
         if (name(event, "name") or "").startswith("gen_ai."):
             attributes |= attributes_in(first(event, "attributes"))
     for key, value in span.items():
@@ -117,13 +124,13 @@ def _attributes(span: Record) -> Record:
     return attributes | attributes_in(first(span, "attributes tags"))
 
 
-def _id_in(attributes: Record) -> str | None:
+def _id_in(attributes: SourceRecord) -> str | None:
     """OpenInference has the response's id only within the response."""
     response = unpacked(first(attributes, "output.value"))
     return name(response, "id") if first(response, "model") else None
 
 
-def _outcome(span: Record, attributes: Record) -> Outcome:
+def _outcome(span: SourceRecord, attributes: SourceRecord) -> Outcome:
     status = name(span, "status.code status.status_code status_code") or name(attributes, "otel.status_code")
     error = first(attributes, "error.type error")
     if tokens(attributes, "http.response.status_code") == 429 or "ratelimit" in str(error).lower():

@@ -18,7 +18,7 @@ from replay.compile.sources.blocks import block_ids
 from replay.compile.sources.call import Call, Edge, Found, Wait
 from replay.compile.sources.dialects import read_body, sendable
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import BadRow, Record, as_json, nested, shown, text
+from replay.compile.sources.values import BadRow, SourceRecord, as_json, nested, shown, text
 from replay.compile.tenants import stored_headers
 from replay.errors import InputError
 from replay.trace.read import TraceFile
@@ -31,7 +31,7 @@ _COLUMNS = ("session_id", "turn", "arrival_ns", "think_ns", "after", "agent", "i
 _COLUMNS_OF_A_USER = ("leave_tokens", "leave_ns", "tenant_headers")
 
 Name = str | int
-Tokens = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
+_Count = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 Nanoseconds = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
@@ -46,11 +46,11 @@ class Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     after: list[Name] | None = None
     think_ns: Nanoseconds | None = None
     continues: Name | None = None
-    input_tokens: Tokens | None = None
-    cached_tokens: Tokens | None = None
-    output_tokens: Tokens | None = None
+    input_tokens: _Count | None = None
+    cached_tokens: _Count | None = None
+    output_tokens: _Count | None = None
     block_ids: list[Name] | None = None
-    block_tokens: Tokens | None = None
+    block_tokens: _Count | None = None
     endpoint: Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"] | None = None
     model: str | None = None
     tag: str | None = None
@@ -58,7 +58,7 @@ class Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     messages: list[dict[str, Any]] | None = None
     extra: dict[str, Any] | str | None = None
     reply: str | None = None
-    leave_tokens: Tokens | None = None
+    leave_tokens: _Count | None = None
     leave_ns: Nanoseconds | None = None
     headers: dict[str, str] | None = None
 
@@ -68,14 +68,14 @@ class PlainCalls(LogReader):
     keys = " ".join(Line.__struct_fields__)
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return _VERSION_KEY in record
 
     @functools.cached_property
     def _ids(self) -> set[str]:
         return set()
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         line = _checked(record)
         call = Call(
             place=self.place,
@@ -158,7 +158,7 @@ def write_calls(trace: TraceFile, file: BinaryIO) -> None:
         file.write(encode(line) + b"\n")
 
 
-def _checked(record: Record) -> Line:
+def _checked(record: SourceRecord) -> Line:
     if isinstance(version := record.get(_VERSION_KEY), int) and version > _VERSION:
         raise InputError(f"is of version {version}, and we read {_VERSION}. Upgrade replay.")
     try:
@@ -179,12 +179,14 @@ def _name(value: Name | None) -> str | None:
     return None if value is None else text(value, "name")
 
 
-def _spelled_out(message: Message) -> Record:
+def _spelled_out(message: Message) -> SourceRecord:
     """As the chat API has it."""
     if message.extra is None:
         return {"role": message.role, "content": message.content}
     fields = json.loads(message.extra)
-    spelled: Record = {"role": message.role} | ({} if "content" in fields else {"content": message.content}) | fields
+    spelled: SourceRecord = (
+        {"role": message.role} | ({} if "content" in fields else {"content": message.content}) | fields
+    )
     read_back = _part(spelled)
     if read_back.extra != message.extra:
         spelled[_SPELLED_FIELDS] = message.extra
@@ -193,7 +195,7 @@ def _spelled_out(message: Message) -> Record:
     return spelled
 
 
-def _part(message: Record) -> Part:
+def _part(message: SourceRecord) -> Part:
     """The inverse of `_spelled_out`."""
     content, role = message.get("content"), message.get("role")
     if not isinstance(role, str):

@@ -10,7 +10,7 @@ from replay.compile.sources.call import Call, Found
 from replay.compile.sources.dialects import Body, LoggedUsage, Translation, read_body, read_reply
 from replay.compile.sources.files import SourceTable
 from replay.compile.sources.reading import ROW_ERRORS, Reading
-from replay.compile.sources.values import BadRow, Record, is_blank, is_number, plain, time_ns, unit_of_date
+from replay.compile.sources.values import BadRow, SourceRecord, is_blank, is_number, plain, time_ns, unit_of_date
 
 
 class Options(NamedTuple):
@@ -41,15 +41,15 @@ class LogReader:
         self._extras: dict[str | None, str | None] = {}
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         """Asked of a file's first records, and of a table's header with empty values."""
         raise NotImplementedError
 
-    def pieces(self, record: Record) -> Iterable[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> Iterable[tuple[str, SourceRecord]]:
         """For a record that holds many, each with the words to add to its place."""
         return [("", record)]
 
-    def read(self, record: Record) -> Iterable[Found]:
+    def read(self, record: SourceRecord) -> Iterable[Found]:
         raise NotImplementedError
 
     def end_file(self) -> Iterable[Found]:
@@ -60,11 +60,11 @@ class LogReader:
         return ()
 
     @classmethod
-    def recognises(cls, record: Record) -> bool:
+    def recognises(cls, record: SourceRecord) -> bool:
         return cls.shows(cls.respelled(record))
 
     @classmethod
-    def respelled(cls, record: Record) -> Record:
+    def respelled(cls, record: SourceRecord) -> SourceRecord:
         keys = _respelled(tuple(record), cls.keys)
         return dict(zip(keys, record.values(), strict=True)) if keys else record
 
@@ -74,7 +74,7 @@ class LogReader:
             unit = other
         return time_ns(value, self.options.time_unit or unit, self.options.date_order)
 
-    def take_request(self, call: Call, request: Record, api: str | None = None) -> bool:
+    def take_request(self, call: Call, request: SourceRecord, api: str | None = None) -> bool:
         """Gives the call the prompt and fields of a logged body. False if it cannot be read, as when it was cut."""
         try:
             given = {key: value for key, value in request.items() if not is_blank(value)}
@@ -105,12 +105,13 @@ def take_usage(call: Call, usage: LoggedUsage) -> Call:
 
 
 def read_log(tables: Iterable[SourceTable], kind: type[LogReader], reading: Reading) -> Iterator[Found]:
-    traffic, reading.translation.is_log = reading.traffic, True
+    traffic = reading.traffic
+    reading.translation.is_log = True
     options = Options(traffic.time_unit, traffic.date_order, traffic.block_tokens, traffic.lengths)
     reader = kind(options, reading.translation)
     for table in tables:
         for place, record in reading.records(table):
-            pieces: list[tuple[str, Record]] = []
+            pieces: list[tuple[str, SourceRecord]] = []
             with reading.at(place):
                 pieces = list(reader.pieces(kind.respelled(record)))
             for more, piece in pieces:

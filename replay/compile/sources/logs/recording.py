@@ -10,7 +10,7 @@ from replay.compile.conversation import Note
 from replay.compile.sources.call import Call, Found, Outcome
 from replay.compile.sources.logs.fields import name
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import BadRow, Record, text, tokens
+from replay.compile.sources.values import BadRow, SourceRecord, text, tokens
 from replay.errors import InputError
 
 _VERSION_KEY, _VERSION = "replay_recording", 1
@@ -24,7 +24,7 @@ class RecordedCalls(LogReader):
     is_verbatim = True
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return _VERSION_KEY in record
 
     @functools.cached_property
@@ -32,7 +32,7 @@ class RecordedCalls(LogReader):
         """Each with the run of the recorder that wrote it."""
         return []
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         request, version = record.get("request"), tokens(record, _VERSION_KEY)
         if not (version and isinstance(request, dict)):
             raise BadRow("is not a recorded call")
@@ -77,7 +77,7 @@ class RecordedCalls(LogReader):
             yield call
 
 
-def _outcome(record: Record) -> Outcome:
+def _outcome(record: SourceRecord) -> Outcome:
     status, error = tokens(record, "status"), record.get("error")
     if status == 429:
         return Outcome.RATE_LIMITED

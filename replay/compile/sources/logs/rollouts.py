@@ -8,7 +8,7 @@ from replay.compile.sources.blocks import message_of_length
 from replay.compile.sources.call import IN_TURN, Boundary, Call, Found
 from replay.compile.sources.logs.fields import name, objects
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import BadRow, Record, count, nested, shown, tokens
+from replay.compile.sources.values import BadRow, SourceRecord, count, nested, shown, tokens
 
 
 class Rollouts(LogReader):
@@ -18,10 +18,10 @@ class Rollouts(LogReader):
     keys = "group prompt_len out_lens obs_lens"
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return record.keys() >= {"prompt_len", "out_lens", "obs_lens"}
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         replies, observations = _lengths(record, "out_lens"), _lengths(record, "obs_lens")
         if len(observations) < len(replies) - 1:
             raise BadRow(f"has {len(replies)} replies, but only {len(observations)} observations between them")
@@ -43,18 +43,18 @@ class SglangAgentic(LogReader):
     name = "sglang-agentic"
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         match record.get("conversations"):
             case [[{"messages": list()}, *_], *_]:
                 return True
         return False
 
-    def pieces(self, record: Record) -> Iterator[tuple[str, Record]]:
+    def pieces(self, record: SourceRecord) -> Iterator[tuple[str, SourceRecord]]:
         if not isinstance(conversations := record.get("conversations"), list):
             raise BadRow("has no list of conversations")
         return ((f", conversation {number}", {"turns": turns}) for number, turns in enumerate(conversations, 1))
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         for number, turn in enumerate(objects(record["turns"], "turns")):
             call = Call(is_timed=False, wait=IN_TURN, session=self.place, turn=number)
             call.input_tokens, call.output_tokens = tokens(turn, "prompt_tokens") or 0, tokens(turn, "output_tokens")
@@ -64,7 +64,7 @@ class SglangAgentic(LogReader):
         yield Boundary()
 
 
-def _lengths(record: Record, key: str) -> list[int]:
+def _lengths(record: SourceRecord, key: str) -> list[int]:
     if not isinstance(listed := nested(record.get(key), key), list):
         raise BadRow(f"has {shown(listed)} as its {key}, which is not a list")
     return [count(each, key) for each in listed]

@@ -63,7 +63,8 @@ def calls_in(spans: Iterable[Span]) -> Iterator[Found]:
 def _ancestors(span: Span, by_id: Mapping[tuple[str | None, str | None], Span]) -> Iterator[Span]:
     each = span
     for _ in range(_MOST_ANCESTORS):
-        if (each := by_id.get((span.trace, each.parent), span)) is span:
+        each = by_id.get((span.trace, each.parent), span)
+        if each is span:
             return
         yield each
 

@@ -11,7 +11,7 @@ from replay.compile.sources.dialects import Translation
 from replay.compile.sources.gathered import Gathered
 from replay.compile.sources.logs.fields import name, objects, span_ns
 from replay.compile.sources.logs.reader import LogReader, Options
-from replay.compile.sources.values import BadRow, Record, count, first, tokens
+from replay.compile.sources.values import BadRow, SourceRecord, count, first, tokens
 
 _INPUT_EVENTS = ("user_message", "tool_result")
 _SPAWNING_TOOLS = ("Task", "Agent")
@@ -35,10 +35,10 @@ class TraceLabTable(LogReader):
         self._rounds: set[tuple[str, int]] = set()  # of the file that is being read
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return record.keys() >= {"prefix_len", "input_len", "output_len", "round_idx"}
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         session, index = _session(record), count(record.get("round_idx"), "round_idx")
         if (session, index) in self._rounds:
             raise BadRow(f"has round {index} of session {session} a second time")
@@ -84,10 +84,10 @@ class TraceLabRounds(LogReader):
         self._spawns: list[_Window] = []
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return record.keys() >= {"session_id", "prefix_tokens", "newly_append_tokens"}
 
-    def read(self, record: Record) -> list[Found]:
+    def read(self, record: SourceRecord) -> list[Found]:
         session, call = _session(record), self._call(record)
         for tool in objects(record.get("tools"), "tools"):
             times = [first(tool, "emitted_at"), first(tool, "result_at")]
@@ -116,7 +116,7 @@ class TraceLabRounds(LogReader):
                 call.parent = parents.get(session)
                 yield call
 
-    def _call(self, record: Record) -> Call:
+    def _call(self, record: SourceRecord) -> Call:
         inputs: list[int] = []
         outputs: list[int] = []
         for event in objects(record.get("timing_events"), "timing_events"):
@@ -126,8 +126,9 @@ class TraceLabRounds(LogReader):
             raise Skip("calls with no times")
         answered_ns = min(outputs or [max(inputs)])
         prefix = tokens(record, "prefix_tokens") or 0
+        round_id = name(record, "round_id")
         return Call(
-            id=(round_id := name(record, "round_id")) and f"{_session(record)}/{round_id}",
+            id=round_id and f"{_session(record)}/{round_id}",
             start_ns=max((time for time in inputs if time <= answered_ns), default=answered_ns),
             end_ns=max(outputs, default=None),
             tag=name(record, "model"),
@@ -139,7 +140,7 @@ class TraceLabRounds(LogReader):
         )
 
 
-def _session(record: Record) -> str:
+def _session(record: SourceRecord) -> str:
     if (session := name(record, "session_id id")) is None:
         raise BadRow("has no session_id")
     if session.lower() in ("total", "totals", "sum"):

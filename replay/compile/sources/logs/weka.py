@@ -8,7 +8,7 @@ from replay.compile.sources.blocks import block_ids
 from replay.compile.sources.call import Boundary, Call, Found
 from replay.compile.sources.logs.fields import name, objects, span_ns
 from replay.compile.sources.logs.reader import LogReader
-from replay.compile.sources.values import MOST_DEPTH, TOO_DEEP, BadRow, Record, first, shown, tokens
+from replay.compile.sources.values import MOST_DEPTH, TOO_DEEP, BadRow, SourceRecord, first, shown, tokens
 
 _ROUNDING_NS = 10**9  # many files give starts and pauses in whole seconds
 
@@ -19,16 +19,17 @@ class Weka(LogReader):
     has_clock = False
 
     @staticmethod
-    def shows(record: Record) -> bool:
+    def shows(record: SourceRecord) -> bool:
         return "requests" in record and bool(record.keys() & {"block_size", "hash_id_scope", "models"})
 
-    def read(self, record: Record) -> Iterator[Found]:
+    def read(self, record: SourceRecord) -> Iterator[Found]:
         if (scope := name(record, "hash_id_scope")) not in ("local", "global", None):
             raise BadRow(f"has {shown(scope)} as its hash_id_scope, which is neither local nor global")
         session = _Session(self.options.block_tokens or tokens(record, "block_size") or 64, scope != "global")
         if not (calls := session.calls(record, ("main",), 0)):
             raise Skip("without requests")
-        yield Note("Conversations with no hash_id_scope, whose ids are taken as their own: {}.", not scope)
+        if not scope:
+            yield Note("Conversations with no hash_id_scope, whose ids are taken as their own: {}.")
         yield Note(
             "Sub-agents whose `t` is read as their end, which fits their parent's calls: {}.", session.read_as_ends
         )
@@ -42,12 +43,12 @@ class _Session:
     local_blocks: bool
     read_as_ends: int = 0
 
-    def calls(self, agent: Record, path: tuple[str, ...], origin_ns: int) -> list[Call]:
+    def calls(self, agent: SourceRecord, path: tuple[str, ...], origin_ns: int) -> list[Call]:
         """Those of an agent, and then those of its sub-agents. Its entries' times count from `origin_ns`."""
         if len(path) > MOST_DEPTH:
             raise BadRow(TOO_DEEP)
         own: list[Call] = []
-        spawned: list[tuple[int, Record]] = []  # each after so many of its parent's calls
+        spawned: list[tuple[int, SourceRecord]] = []  # each after so many of its parent's calls
         for entry in objects(agent.get("requests"), "requests"):
             if entry.get("type") == "subagent":
                 spawned.append((len(own), entry))
@@ -72,7 +73,7 @@ class _Session:
             inner += calls
         return own + inner
 
-    def _call(self, entry: Record, agent: Record, path: tuple[str, ...], origin_ns: int) -> Call:
+    def _call(self, entry: SourceRecord, agent: SourceRecord, path: tuple[str, ...], origin_ns: int) -> Call:
         if (input_tokens := tokens(entry, "in input_tokens")) is None:
             raise BadRow(f"has a request with no `in`: {shown(entry)}")
         start_ns, took_ns = origin_ns + _t(entry), span_ns(entry, "api_time", "s")
@@ -91,7 +92,7 @@ class _Session:
             output_tokens=tokens(entry, "out output_tokens"),
         )
 
-    def _starts(self, entries: list[Record], gaps: list[tuple[int, Call | None]], origin_ns: int) -> list[int]:
+    def _starts(self, entries: list[SourceRecord], gaps: list[tuple[int, Call | None]], origin_ns: int) -> list[int]:
         """A completed sub-agent's `t` should be its start, but is its end in kv-cache-tester's own files.
 
         The reading that puts more sub-agents between their parent's calls is the file's.
@@ -101,10 +102,12 @@ class _Session:
         as_ends = [time - length for time, length in zip(as_starts, lengths, strict=True)]
 
         def fitting(starts: list[int]) -> int:
-            return sum(
-                (start >= opens - _ROUNDING_NS) + (not then or start + length <= then.start_ns + _ROUNDING_NS)
-                for start, length, (opens, then) in zip(starts, lengths, gaps, strict=True)
-            )
+            """How many of their starts and ends lie within their gaps."""
+            fits = []
+            for start, length, (opens, then) in zip(starts, lengths, gaps, strict=True):
+                fits.append(start >= opens - _ROUNDING_NS)
+                fits.append(not then or start + length <= then.start_ns + _ROUNDING_NS)
+            return fits.count(True)
 
         if min(as_ends, default=0) < 0 or fitting(as_starts) > fitting(as_ends):
             return as_starts
@@ -112,7 +115,7 @@ class _Session:
         return as_ends
 
 
-def _t(entry: Record) -> int:
+def _t(entry: SourceRecord) -> int:
     if (time_ns := span_ns(entry, "t", "s")) is None:
         raise BadRow(f"has a request with no `t`: {shown(entry)}")
     return time_ns
@@ -124,7 +127,7 @@ def _end_near(call: Call, end_ns: int) -> None:
         call.end_ns = end_ns
 
 
-def _share_opening(calls: list[Call], agent: Record) -> None:
+def _share_opening(calls: list[Call], agent: SourceRecord) -> None:
     """Tools and system prompt open every conversation, which ids that are local to one cannot show."""
     opening = (tokens(agent, "tool_tokens") or 0) + (tokens(agent, "system_tokens") or 0)
     if opener := next((call for call in calls if call.input_tokens > opening), None):
