@@ -15,13 +15,10 @@ help:  ## List the targets
 demo: $(VENV)/.installed  ## Compile a trace, replay it on two simulated servers, and diff
 	$(BIN)/replay demo
 
-servers = $(BIN)/python -m pytest -m servers tests/servers
-# Side by side, then alone those that judge by the clock. What fails is run once more, alone.
-alone = $(BIN)/python -m pytest -m '$(1) and not servers'
-or_again = || $(call alone,$(1)) --last-failed --last-failed-no-failures all
+# Side by side, then alone those that judge by the clock. Only those are rerun if they fail: once, and named as RERUN.
 define pytest
-	$(call alone,$(1) and not timed) -n auto --dist worksteal $(call or_again,$(1) and not timed)
-	$(call alone,$(1) and timed) $(call or_again,$(1) and timed)
+	$(BIN)/python -m pytest -m '$(1) and not timed and not servers' -n auto --dist worksteal
+	$(BIN)/python -m pytest -m '$(1) and timed and not servers' -raR
 endef
 
 test: $(VENV)/.installed-dev  ## Run the quick tests
@@ -39,7 +36,7 @@ lint: $(VENV)/.installed-dev  ## Check style, types, which folder imports which,
 
 test-servers: $(VENV)/.installed-dev  ## Fetch vLLM, SGLang, Dynamo, llama.cpp and Ollama (needs micromamba), and test on them
 	$(BIN)/python tools/servers/fetch.py
-	$(BIN)/python tools/servers/with_servers.py sh -c '$(servers) || $(servers) --last-failed'
+	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers -raR
 
 check-wheel: $(VENV)/.installed-dev  ## Build the wheel and use it outside the checkout
 	bash tools/check_wheel.sh $(BIN)/python
@@ -53,5 +50,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[dev]'
+	$(BIN)/pip install --quiet -e '.[dev]' 'pytest-rerunfailures>=16'
 	touch $@ $(VENV)/.installed
