@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import socket
 import threading
 import time
 from dataclasses import dataclass
@@ -21,6 +22,20 @@ def delta(finish=None, **fields):
 
 def usage(output, prompt=4, **more):
     return event({"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": output, **more}})
+
+
+async def until(condition):
+    """For a script that holds its reply. Unlike a pause, that lasts long enough on any machine."""
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def reserve_port(host="127.0.0.1"):
+    """A socket that keeps a free port from the tests that run beside this one, though a server may listen on it."""
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    return holder
 
 
 @dataclass
@@ -90,7 +105,9 @@ class Server:
     ):
         self.script, self.models, self.on_get, self.idle_s = script, models, on_get, idle
         self.requests, self.gets = [], []
-        self.in_flight = self.most_in_flight = self.port = 0
+        self.in_flight = self.most_in_flight = 0
+        self._reserved = reserve_port(host)  # for while it is dead
+        self.port = self._reserved.getsockname()[1]
         self._host, self._tls, self._connections, self._writers = host, tls, 0, set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -100,7 +117,6 @@ class Server:
 
     def start(self):
         self._server = self._call(asyncio.start_server(self._serve, self._host, self.port, ssl=self._tls, backlog=4096))
-        self.port = self._server.sockets[0].getsockname()[1]
 
     def die(self):
         async def die():
@@ -119,6 +135,7 @@ class Server:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self._reserved.close()
 
     def wait_for(self, count):
         deadline = time.monotonic() + 90

@@ -1,11 +1,13 @@
 """What tests in every folder share."""
 
+import importlib.util
 import json
 import logging
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -61,6 +63,27 @@ def _command(args, variables, cwd):
     for stream in streams:
         stream.seek(0)
     return subprocess.CompletedProcess(args, code, sys.stdout.read(), sys.stderr.read())
+
+
+def lacking(what):
+    """Skips a test for want of something that can be installed. CI must have it, so there the test fails."""
+    if os.environ.get("CI"):
+        pytest.fail(f"This needs {what}, and in CI that is no reason to skip.", pytrace=False)
+    pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+def need_ray():
+    if sys.version_info >= (3, 15):
+        pytest.skip("Ray has no build for this Python", allow_module_level=True)
+    if not importlib.util.find_spec("ray"):
+        lacking("Ray")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in 90 s"
+        time.sleep(0.01)
 
 
 def public_data(name):

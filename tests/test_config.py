@@ -70,6 +70,6 @@ def test_a_bad_value_is_refused(text, said, config, trace_of, tmp_path):
 
 def test_the_file_for_agentx_runs(serve, trace_of, tmp_path):
     server, trace = serve(), trace_of(session_id=[0, 0, 1, 1], turn=[0, 1, 0, 1])
-    flags = ["--url", server.url, "--concurrency", 2, "--duration", 0.3]
+    flags = ["--url", server.url, "--concurrency", 2, "--duration", 0.6]
     cli("run", trace, "-o", tmp_path / "r.parquet", "--config", ROOT / "traces/agentx.config.toml", *flags)
     assert len(server.requests) > 4

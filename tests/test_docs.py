@@ -18,7 +18,7 @@ import typer
 import replay
 from replay.cli.main import app
 from replay.sim.child import simulated_server
-from tests.support import ROOT, cli, environment, start_cli
+from tests.support import ROOT, cli, environment, need_ray, start_cli
 from tools import reference
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -89,15 +89,21 @@ def earlier_work(here, tmp_path_factory):
     return folder
 
 
+def with_marks(page):
+    """A sweep exits with an error if a starved server leaves a run without the TPOT that its SLO limits."""
+    sweeps = any(line.startswith("replay sweep") for line in commands_in(page))
+    return pytest.param(page, id=name_of(page), marks=[pytest.mark.timed] if sweeps else [])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=name_of)
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if commands_in(page)])
 def test_a_pages_commands_work_in_order(page, here, earlier_work, tmp_path):
     ignored = ["chat.parquet"] if page.parent.name == "traces" else []  # that page makes it
     shutil.copytree(earlier_work, tmp_path, ignore=shutil.ignore_patterns(*ignored), dirs_exist_ok=True)
     for line in commands_in(page):
         _, *args = shlex.split(here(line), comments=True)
         if "--ray" in args:
-            pytest.importorskip("ray")
+            need_ray()
         if args[0] in ("sim", "record"):
             with start_cli(*args, cwd=tmp_path) as server:
                 url = server.stdout.readline()
@@ -125,6 +131,7 @@ def test_the_recipe_compiles(here, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timed  # its gate is inconclusive if the client lags
 def test_the_python_works_in_order(here, tmp_path):
     (tmp_path / "test_page.py").write_text(here("\n".join(blocks_in(ROOT / "docs/python.md", "python"))))
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--basetemp", "temp", "test_page.py"]

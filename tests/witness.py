@@ -4,17 +4,17 @@ import contextlib
 import csv
 import shutil
 import subprocess
+import sys
 
-import pytest
-
-from tests.support import ROOT
+from tests.support import ROOT, lacking
 
 
 @contextlib.contextmanager
 def witness(folder, ttft_ms=50, gap_ms=10):
     """Yields its URL, and a dictionary that holds its log by request id afterwards."""
-    if not shutil.which("cc") or subprocess.run(["cc", "-O2", "-o", folder / "w", ROOT / "tools/witness.c"]).returncode:
-        pytest.skip("the witness server needs Linux and a C compiler")
+    if sys.platform != "linux" or not shutil.which("cc"):
+        lacking("Linux and a C compiler")
+    subprocess.run(["cc", "-O2", "-o", folder / "w", ROOT / "tools/witness.c"], check=True)
     log = {}
     with subprocess.Popen(
         [folder / "w", "0", str(ttft_ms), str(gap_ms), folder / "w.csv", "120"], stdout=-1

@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 from pytest import approx
-from scipy import stats
 
 import replay
 from replay.analyze.diff import statistics
@@ -115,6 +114,8 @@ def test_a_p99_of_fifty_samples_is_marked(compare):
 
 
 def test_repeats_use_welchs_t_on_log_values(repeats):
+    from scipy import stats
+
     a, b = [1, 1.01, 0.99], [1.04, 1.06, 1.05, 1.03]
     document = repeats(a, b)
     metric = document["metrics"]["median_ttft_ms"]

@@ -132,6 +132,7 @@ def test_a_run_that_was_broken_off_is_partial_and_no_more(tmp_path):
     assert "quicker" not in warnings_of(write(tmp_path / "r", rows[:40] + rows[41:], metadata))["partial"]
 
 
+@pytest.mark.timed
 def test_mean_in_flight_is_the_servers_own_and_a_filtered_result_is_not_accused(serve, trace_of, run):
     server = serve(lambda exchange: Exchange.stream(exchange, ttft=0.2))
     run(trace_of(12), server, concurrency=4)

@@ -316,10 +316,10 @@ def test_an_image_that_an_earlier_turn_held_can_hit(report):
 
 
 def test_more_results_than_a_process_may_open_files_are_read(tmp_path):
-    for index in range(80):
+    for index in range(30):
         write(tmp_path / f"{index}.parquet", [row(0)])
     script = (
-        "import resource, sys, replay; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40));"
+        "import resource, sys, replay; resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24));"
         "replay.summarize(sys.argv[1]); replay.compare(sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0

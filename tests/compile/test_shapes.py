@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from replay.compile import draws
 from replay.compile.trace import compile_trace
@@ -35,6 +34,8 @@ def test_uniform_includes_both_ends_as_often_as_the_rest():
 
 
 def test_values_out_of_range_are_drawn_again_not_clamped():
+    from scipy import stats
+
     values = drawn("normal:1000,1000,min=500,max=3000")
     assert stats.kstest(values, stats.truncnorm(-0.5, 2, 1000, 1000).cdf).pvalue > 0.01
     assert values.count(500) < 40
@@ -58,6 +59,8 @@ def test_any_spelling_of_a_distribution_draws_within_range_or_is_refused():
 
 @pytest.mark.parametrize(("arrival", "cv"), [("poisson", 1), ("gamma:0.5", 0.5), ("gamma:3", 3)])
 def test_gaps_follow_their_process(make, arrival, cv):
+    from scipy import stats
+
     gaps = np.diff(make(n=3000, rate=0.01, arrival=arrival, **SMALL)["arrival_ns"]) / 1e11
     reference = stats.gamma(cv**-2, scale=cv**2)
     for share in (0.3, 0.5, 0.9):

@@ -28,13 +28,13 @@ class Recorder:
         return connection.getresponse()
 
     def take(self, count=1):
-        """The next lines of the recording, once they are there."""
+        """The next lines of the recording, once they are there, in the order in which their calls began."""
         deadline = time.monotonic() + 60
         while len(lines := self.path.read_text().split("\n")[self.read : -1]) < count:
             assert time.monotonic() < deadline, f"only {len(lines)} of {count} lines came"
             time.sleep(0.005)
         self.read += len(lines)
-        return [json.loads(line) for line in lines]
+        return sorted(map(json.loads, lines), key=lambda line: line["start_unix_ns"])
 
     def stop(self):
         self.process.terminate()

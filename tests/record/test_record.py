@@ -119,6 +119,7 @@ def test_compressed_bodies_pass_packed_and_are_recorded_unpacked(upstream, proxy
     assert (upstream.requests[0].raw, line["request"], line["usage"]["output_tokens"]) == (sent, request, 2)
 
 
+@pytest.mark.timed
 def test_a_server_that_closes_after_each_stream_loses_no_call(upstream, proxy):
     async def script(exchange):
         await exchange.stream()

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import subprocess
 
 import pytest
 from pytest import approx
@@ -12,7 +13,7 @@ from replay.render.blocks import Table, number, percent
 from replay.render.findings import words
 from replay.render.terminal import print_table
 from tests.analyze.results import failed, row, summarize, varied, whole, write
-from tests.support import cli, start_cli, write_trace
+from tests.support import COMMAND, cli, environment, write_trace
 
 HOSTILE = "[red]x[/red] \x1b[2J <b>|@someone"
 
@@ -136,7 +137,8 @@ def test_replies_that_are_not_streamed_leave_no_empty_rows(tmp_path, capsys, tok
 
 
 def test_files_are_written_though_nobody_reads_the_output(hostile, tmp_path):
-    process = start_cli("report", hostile, "--csv", tmp_path / "rows.csv")
+    command = [*COMMAND, "report", hostile, "--csv", tmp_path / "rows.csv"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment())
     process.stdout.close()
     assert "Traceback" not in process.stderr.read()
     process.wait()

@@ -19,6 +19,7 @@ from replay.render.page import as_page
 from replay.render.sweep import sweep_view
 from tests.analyze.results import failed, row, unsent, varied, write
 from tests.analyze.test_sessions import agent
+from tests.support import lacking
 
 HOSTILE = "</script><img src=x onerror=document.title='run'><a href='#'>$body</a>"
 GAUGES = {"time_ns": [0, 10**9, 2 * 10**9], "running": [1, None, 3], "waiting": [0, 4, 0], "kv_cache": [None] * 3}
@@ -57,7 +58,7 @@ def plots_of(page):
 @pytest.mark.slow
 def test_a_browser_draws_every_chart_and_obeys_no_users_text(tmp_path, make, charts):
     if not (browser := next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)):
-        pytest.skip("no Chromium on PATH")
+        lacking("Chromium on PATH")
     make(tmp_path, page := tmp_path / "page.html")
     options = [*FLAGS.split(), "--disable-component-update", f"--user-data-dir={tmp_path / 'profile'}"]
     options += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []

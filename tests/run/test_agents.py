@@ -64,8 +64,8 @@ def test_a_compact_trace_sends_the_bodies_of_its_whole_form_and_its_result_stays
 
 
 def test_an_open_loop_goes_round_at_its_own_pace(serve, trace_of, run):
-    rows = run(trace_of(arrival_ns=every(0.1, 3)), serve(), loop=True, duration_s=0.75)
-    assert [row["scheduled_ns"] for row in rows if row["status"] == "ok"][:7] == every(0.1, 7)
+    rows = run(trace_of(arrival_ns=every(0.02, 3)), serve(), loop=True, duration_s=0.75)
+    assert [row["scheduled_ns"] for row in rows if row["status"] == "ok"][:7] == every(0.02, 7)
     with pytest.raises(replay.InputError, match="all due at once"):
         run(trace_of(3), serve(), loop=True, duration_s=1)
 

@@ -14,9 +14,9 @@ import pytest
 
 import replay
 from replay.run.workers.cluster import private_environment
-from tests.support import cli, environment, every, metadata_of, start_cli, warnings_of
+from tests.support import cli, environment, every, metadata_of, need_ray, start_cli, warnings_of
 
-pytest.importorskip("ray")
+need_ray()
 pytestmark = [pytest.mark.slow, pytest.mark.timed]
 
 MS = 1_000_000

@@ -6,18 +6,18 @@ import pty
 import resource
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 import replay
-from tests.support import COMMAND, cli, environment, every, metadata_of, start_cli, warnings_of, write_trace
+from replay.trace.journal import MAGIC, Kind, decode_record, frames, journal_path
+from tests.support import COMMAND, cli, environment, eventually, every, metadata_of, start_cli, warnings_of, write_trace
 
 
 @pytest.fixture
 def running(serve, trace_of, tmp_path):
-    """Starts a run of 1,000 requests whose first 20 are answered, and the rest never. Returns when 30 have come."""
+    """Starts a run of 1,000 requests, of which only the first 20 are answered. Returns when 30 are journaled."""
     processes = []
 
     def running(*flags):
@@ -26,13 +26,20 @@ def running(serve, trace_of, tmp_path):
         arguments = ["run", running.trace, "--url", server.url, "-o", running.result, *flags]
         processes.append(start_cli(*arguments, start_new_session=True))
         server.wait_for(30)
-        time.sleep(1)
+        eventually(lambda: journaled(running.result) == CUT_SHORT[:30])
         return processes[-1], server
 
     yield running
     for process in processes:
         process.kill()
         process.communicate()
+
+
+def journaled(result):
+    """The latest status of each row that the journal has, in order."""
+    data = journal_path(result).read_bytes()
+    records = {row: data[start:end] for kind, row, start, end in frames(data, len(MAGIC)) if kind == Kind.RECORD}
+    return [decode_record(records[row]).status for row in sorted(records)]
 
 
 def statuses(result):
@@ -125,6 +132,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_journal(serve, trace_of, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_a_terminal_shows_a_live_view_that_ends_erased(serve, trace_of, tmp_path):
     server = serve(lambda x: x.stream(0.05, 0.01) if x.request_id else x.answer(500, b"\x1b]0;title\x07"))
     arguments = ["run", trace_of(arrival_ns=every(0.02, 60)), "--url", server.url, "-o", tmp_path / "r.parquet"]
@@ -152,8 +160,7 @@ def test_a_second_run_to_the_same_output_is_refused_from_the_first_ones_first_ch
     other, refused, result, trace = serve(), [], tmp_path / "r.parquet", trace_of(3)
     server = serve(on_get=listing)
     first = start_cli("run", trace, "--url", server.url, "-o", result)
-    while not server.gets:
-        time.sleep(0.01)
+    eventually(lambda: server.gets)
     refused.append(cli("run", trace, "--url", other.url, "-o", result, "--force", expect=2).stderr)
     assert "still writing" in refused[0] and not other.gets
     assert first.wait(60) == 0 and server.ids == [0, 1, 2]

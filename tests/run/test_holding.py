@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import ssl
 import time
+from itertools import pairwise
 
 import pytest
 import trustme
+import uvloop
 
 import replay
+from replay.net.transport import LINGER_NS
 from replay.run.plan.warmup import reply_lengths
-from tests.mock import DONE, HEAD, Exchange, delta, usage
+from tests.mock import DONE, HEAD, Exchange, delta, until, usage
 from tests.support import cli, every, start_cli, warnings_of
 from tests.witness import witness
 
@@ -45,14 +49,6 @@ def slow_tls(serve):
     return start
 
 
-def until(condition):
-    async def wait():
-        while not condition():
-            await asyncio.sleep(0.002)
-
-    return wait()
-
-
 @pytest.mark.parametrize("limit", ["concurrency", "max_in_flight"])
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_freed_slot_goes_to_the_next_conversation_on_any_worker(serve, trace_of, run, transport, limit, workers):
@@ -72,8 +68,7 @@ def test_a_slot_is_free_when_its_reply_is_complete_though_the_response_stays_ope
     server = serve(lambda x: x.play(delta(content="a"), 0.005, delta(content="b"), 0.005, usage(2) + DONE, 60))
     rows = run(trace_of(12, output_tokens=2), server, concurrency=1, transport=transport)
     assert {row["status"] for row in rows} == {"ok"}
-    gaps = sorted(b.arrived_ns - a.arrived_ns for a, b in zip(server.requests, server.requests[1:], strict=False))
-    assert gaps[len(gaps) // 2] < 150 * MS
+    assert min(b.arrived_ns - a.arrived_ns for a, b in pairwise(server.requests)) < LINGER_NS
 
 
 def test_a_response_that_ends_just_after_its_reply_still_gives_its_connection_back(serve, trace_of, run, transport):
@@ -112,6 +107,7 @@ def test_the_start_obeys_ctrl_c_and_leaves_nothing(slow_tls, trace_of, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_a_connection_that_was_ready_but_not_served_is_lag(slow_tls, trace_of, tmp_path):
     server, result = slow_tls(0.6), tmp_path / "r.parquet"
     trace = trace_of(session_id=[0, 0], turn=[0, 1], think_ns=[0, 0])
@@ -138,6 +134,7 @@ def test_the_warm_up_runs_straight_into_the_measured_load(serve, trace_of, run, 
         return [r for r in server.requests if "warmup" not in r.headers["x-request-id"]]
 
     async def script(x):  # the last warm-up ends only once measured requests are there
+        await until(lambda: len(server.requests) >= 4)
         if x.headers["x-request-id"].endswith("warmup-5"):
             await until(lambda: len(measured()) >= 3)
         await x.stream(gap=0.002)
@@ -158,24 +155,32 @@ def test_the_warm_up_frees_all_its_slots_at_about_the_same_time(count, lanes):
     assert max(ends) - min(ends) <= 2
 
 
-def test_a_names_addresses_share_the_connections(serve, trace_of, tmp_path, transport):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import socket, uvloop\nreal = socket.getaddrinfo\n"
-        "socket.getaddrinfo = lambda h, *a, **k: real('127.0.0.1', *a, **k) + real('127.0.0.2', *a, **k)\n"
-        "async def lookup(_, h, *a, **k): return (socket.getaddrinfo if h == 'two.test' else real)(h, *a, **k)\n"
-        "uvloop.Loop.getaddrinfo = lookup\n"
-    )
-    first, second = (serve(lambda x: x.stream(0.2), host=host) for host in ("127.0.0.1", "127.0.0.2"))
+def test_a_names_addresses_share_the_connections(serve, trace_of, tmp_path, transport, monkeypatch):
+    def lookup(host, *args, real=socket.getaddrinfo, **options):
+        hosts = ["127.0.0.1", "127.0.0.2"] if host == "two.test" else [host]
+        return [found for each in hosts for found in real(each, *args, **options)]
+
+    async def lookup_in_loop(_, *args, **options):
+        return lookup(*args, **options)
+
+    async def script(x):  # so that no connection serves two
+        await until(lambda: len(first.requests) + len(second.requests) == 24)
+        await x.stream()
+
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", lookup_in_loop)
+    first, second = (serve(script, host=host) for host in ("127.0.0.1", "127.0.0.2"))
     second.die()
     second.port = first.port
     second.start()
     flags = ["--url", f"http://two.test:{first.port}", "--transport", transport]
-    cli("run", trace_of(24), "-o", tmp_path / "r.parquet", *flags, env={"PYTHONPATH": str(tmp_path), "no_proxy": "*"})
+    cli("run", trace_of(24), "-o", tmp_path / "r.parquet", *flags, env={"no_proxy": "*"})
     assert sorted(first.ids + second.ids) == list(range(24))
     assert min(len(first.ids), len(second.ids)) >= 8
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_far_more_than_a_core_can_send_fails_nothing_and_is_the_clients_lag(trace_of, tmp_path, transport):
     count, result = 8000 if transport == "kernel" else 1500, tmp_path / "r.parquet"
     trace = trace_of(arrival_ns=every(1e-6, count), output_tokens=1)

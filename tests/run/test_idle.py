@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.mock import until
 from tests.support import metadata_of
 
 MS, HOUR = 1_000_000, 3600 * 10**9
@@ -23,7 +24,11 @@ def test_all_timers_move_together_so_the_order_stays(serve, trace_of, run, load,
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_pause_is_kept_while_anything_is_in_flight(serve, trace_of, run, workers):
-    server = serve(lambda x: x.stream(1 if x.request_id == 2 else 0))
+    async def script(x):
+        await until(lambda: x.request_id != 2 or len(server.requests) == 3)
+        await x.stream()
+
+    server = serve(script)
     trace = trace_of(session_id=[0, 0, 1], turn=[0, 1, 0], think_ns=[0, 400 * MS, 0])
     run(trace, server, max_idle_s=0, workers=workers)
     first, second, _ = sorted(server.requests, key=lambda x: x.request_id)

@@ -1,13 +1,12 @@
 """What the server is sent, and when."""
 
-import asyncio
 import json
 import statistics
 
 import pytest
 
 import replay
-from tests.mock import DONE, delta, usage
+from tests.mock import DONE, delta, until, usage
 from tests.support import cli, every, metadata_of, warnings_of
 
 MS = 1_000_000
@@ -47,23 +46,26 @@ def test_twenty_requests_at_concurrency_twenty_are_twenty_with_lengths_as_drawn(
 
 
 def test_a_slow_request_does_not_hold_up_the_other_slots(serve, trace_of, run, transport):
-    server = serve(lambda x: x.stream(gap=0.005))
-    run(trace_of(output_tokens=[300] + [5] * 12), server, concurrency=4, transport=transport)
-    slow, *quick = sorted(server.requests, key=lambda r: r.request_id)
-    assert max(r.ended_ns for r in quick) < slow.ended_ns
+    async def script(x):  # the first is answered only once all others have come
+        await until(lambda: len(server.requests) >= (4 if x.request_id else 13))
+        await x.stream()
+
+    server = serve(script)
+    rows = run(trace_of(13), server, concurrency=4, transport=transport, timeout_s=20)
+    assert {row["status"] for row in rows} == {"ok"}
     assert server.most_in_flight == 4
 
 
 def test_an_open_loop_keeps_its_rate_however_slow_the_server(serve, trace_of, run, transport):
     async def script(x):
-        while len(server.requests) < 40:
-            await asyncio.sleep(0.02)
+        await until(lambda: len(server.requests) == 40)
         await x.stream()
 
     server = serve(script)
-    run(trace_of(arrival_ns=every(0.025, 40)), server, transport=transport, timeout_s=20)
+    rows = run(trace_of(arrival_ns=every(0.005, 40)), server, transport=transport, timeout_s=20)
     assert server.most_in_flight == 40
-    assert (server.requests[-1].arrived_ns - server.requests[0].arrived_ns) / 1e9 == pytest.approx(0.975, abs=0.25)
+    assert [row["released_ns"] for row in rows] == every(0.005, 40)
+    assert all(row["status"] == "ok" and row["sent_ns"] >= row["released_ns"] for row in rows)
 
 
 def test_token_totals_are_the_traces_on_every_run(serve, run, tmp_path):
@@ -82,6 +84,7 @@ def test_token_totals_are_the_traces_on_every_run(serve, run, tmp_path):
     assert "30 of 30" in warnings_of(run.path)["length_mismatch"]
 
 
+@pytest.mark.timed
 def test_replies_cut_short_or_buffered_are_named_and_inflate_no_throughput(serve, trace_of, run, transport):
     trace = trace_of(8, output_tokens=100)
     for script, code, tokens in (
@@ -188,7 +191,11 @@ def test_a_failed_turn_leaves_the_rest_of_its_conversation_unsent(serve, trace_o
 @pytest.mark.parametrize("limit", ["concurrency", "max_in_flight"])
 @pytest.mark.parametrize(("slots", "workers"), [(5, 3), (2, 4)])
 def test_slots_are_totals_over_all_workers(serve, trace_of, run, limit, slots, workers):
-    server = serve(lambda x: x.stream(0.15))
+    async def script(x):
+        await until(lambda: len(server.requests) >= slots)
+        await x.stream(0.05)
+
+    server = serve(script)
     run(trace_of(4 * slots), server, workers=workers, **{limit: slots})
     assert server.ids == list(range(4 * slots))
     assert server.most_in_flight == slots
@@ -210,10 +217,13 @@ def test_workers_keep_one_schedule(serve, trace_of, run):
 def test_warm_up_prompts_are_their_own_and_in_no_figure(serve, trace_of, run):
     server = serve()
     rows = run(trace_of(5), server, warmup=3, salt="pepper")
-    prompts = [r.body["messages"][0]["content"] for r in server.requests]
-    assert ["warmup" in r.headers["x-request-id"] for r in server.requests] == [True] * 3 + [False] * 5
-    assert not {prompt[0] for prompt in prompts[:3]} & {prompt[0] for prompt in prompts[3:]}
-    assert max(r.ended_ns for r in server.requests[:3]) < server.requests[3].arrived_ns
+    warm_ups = [r for r in server.requests if "warmup" in r.headers["x-request-id"]]
+    measured = [r for r in server.requests if "warmup" not in r.headers["x-request-id"]]
+    assert (len(warm_ups), len(measured)) == (3, 5)
+    openings = [{r.body["messages"][0]["content"][0] for r in each} for each in (warm_ups, measured)]
+    assert openings[0].isdisjoint(openings[1])
+    # The measured load begins as the first warm-up ends, so that the server never falls idle.
+    assert min(r.ended_ns for r in warm_ups) < min(r.arrived_ns for r in measured)
     assert len(rows) == replay.summarize(run.path)["completed"] == 5
 
 

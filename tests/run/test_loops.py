@@ -15,7 +15,7 @@ from tests.trace.graphs import write_graph
 def test_each_pass_keeps_the_shared_opening_and_is_the_same_on_another_server(serve, run, tmp_path, load):
     trace, sent = compiled(tmp_path), []
     for server in serve(), serve():
-        rows = run(trace, server, loop=True, duration_s=1, fresh_cache=False, **load)
+        rows = run(trace, server, loop=True, duration_s=0.6, fresh_cache=False, **load)
         sent.append({(pass_of(x), x.request_id): words_of(x) for x in server.requests})
         assert len(sent[-1]) == len(server.requests) == sum(row["status"] == "ok" for row in rows) > 6
         assert [(row["pass"], row["request_id"]) for row in rows] == [divmod(n, 6) for n in range(len(rows))]
@@ -28,7 +28,7 @@ def test_each_pass_keeps_the_shared_opening_and_is_the_same_on_another_server(se
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_looped_result_holds_each_prompt_once_and_is_the_trace_of_its_first_pass(serve, run, tmp_path, compact):
     trace = compiled(tmp_path, compact=compact, input_tokens=3000)
-    rows, result = run(trace, serve(), loop=True, duration_s=1, rate=100), run.path
+    rows, result = run(trace, serve(), loop=True, duration_s=0.6, rate=100), run.path
     assert [row["messages"] for row in rows[:6]] == replay.load(trace)["messages"].to_pylist()
     assert [row["messages"] for row in rows[6:]] == [None] * (len(rows) - 6) and len(rows) > 6
     assert result.stat().st_size < trace.stat().st_size + 20_000 + 200 * len(rows)

@@ -16,17 +16,9 @@ from replay.run.workers import pool
 from replay.settings import settings_of
 from replay.trace import result
 from replay.trace.read import TraceFile
+from tests.mock import until
 from tests.run.record import answer, compiled
 from tests.support import cli, every, metadata_of
-
-
-def until(condition):
-    async def wait(x):
-        while not condition():
-            await asyncio.sleep(0.005)
-        await answer(x)
-
-    return wait
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -45,13 +37,18 @@ def test_a_fleet_that_refuses_everything_stops_the_run(serve, trace_of, run):
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("limit", ["concurrency", "max_in_flight"])
 def test_a_replica_that_hangs_holds_only_its_share_of_the_slots(serve, trace_of, run, limit, workers):
-    def script(x):
+    async def script(x):
         if len(healthy.requests) == 20:
+            await until(lambda: len(hung.requests) >= 2)
             held.append(len(hung.requests))
-        return answer(x)
+        await answer(x)
+
+    async def hang(x):
+        await until(lambda: held and len(healthy.requests) == 30)
+        await answer(x)
 
     held, healthy = [], serve(script)
-    hung = serve(until(lambda: len(healthy.requests) == 30))
+    hung = serve(hang)
     rows = run(trace_of(60), [hung.url, healthy.url], workers=workers, timeout_s=30, **{limit: 4})
     assert {row["status"] for row in rows} == {"ok"} and held == [2]
     assert hung.ids == list(range(0, 60, 2))
@@ -90,7 +87,7 @@ def test_a_server_that_dies_ends_a_loop_soon_and_with_a_small_result(serve, tmp_
             await asyncio.get_running_loop().run_in_executor(None, server.die)
         await answer(x)
 
-    monkeypatch.setattr(outages, "_PATIENCE_NS", 10**9)
+    monkeypatch.setattr(outages, "_PATIENCE_NS", 3 * 10**8)
     server, path = serve(script), tmp_path / "r.parquet"
     flags = [part for name, value in load.items() for part in (f"--{name}", value)]
     said = cli(

@@ -168,11 +168,10 @@ def test_a_soft_file_limit_is_raised_and_a_hard_one_is_blamed_on_the_client(comm
 
 def test_a_server_that_refuses_the_first_requests_stops_the_run(command, serve, trace_of, tmp_path, transport):
     server = serve(lambda x: x.answer(422, {"detail": "Unexpected fields in the request: {'ignore_eos'}"}))
-    done = command(trace_of(arrival_ns=every(0.05, 2000)), server, "--transport", transport, expect=1)
+    done = command(trace_of(arrival_ns=every(0.01, 10) + [10**12] * 90), server, "--transport", transport, expect=1)
     assert "Unexpected fields" in done.stderr and "--no-force-length" in done.stderr
     statuses = replay.load(tmp_path / "r.parquet")["status"].to_pylist()
-    assert statuses.count("http_error") == len(server.requests) < 50
-    assert statuses.count("unsent") == 2000 - len(server.requests)
+    assert statuses == ["http_error"] * 10 + ["unsent"] * 90 and len(server.requests) == 10
 
 
 def test_when_every_request_fails_there_is_a_result_without_latencies(command, serve, trace_of):
@@ -273,4 +272,4 @@ def test_each_row_is_held_against_its_own_models_context(serve, trace_of, run):
 def test_an_overflow_that_names_the_limits_field_gets_the_cure_for_an_overflow(command, serve, trace_of):
     said = "'max_completion_tokens' is too large for a context of 64 tokens"
     server = serve(lambda exchange: exchange.answer(400, {"error": {"message": said}}))
-    assert "--max-total-tokens" in command(trace_of(arrival_ns=every(0.05, 40)), server, expect=1).stderr
+    assert "--max-total-tokens" in command(trace_of(arrival_ns=[0] * 10 + [10**12]), server, expect=1).stderr

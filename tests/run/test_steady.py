@@ -34,9 +34,10 @@ def test_every_measured_request_finds_its_history_sent_before_it(serve, run, tmp
     assert len(primers) == Counter(unmeasured.values())["primer"] >= 8
     assert max(x.ended_ns for x in primers) < min(x.arrived_ns for x in measured)
     assert all(by_key[key_of(x)]["end_ns"] < 0 and by_key[key_of(x)]["output_tokens"] == 2 for x in primers)
+    ended_ns = {str(x.body["messages"]): x.ended_ns for x in reversed(server.requests)}  # of the first to send each
     for x in measured:
         if history := x.body["messages"][: max(reply_places(x), default=0)]:
-            assert any(y.body["messages"] == history and y.ended_ns < x.arrived_ns for y in server.requests)
+            assert ended_ns[str(history)] < x.arrived_ns
     assert len({by_key[key_of(x)]["turn"] for x in primers}) >= 4
     assert "phases" in metadata_of(run.path)["requires"]
     assert TraceFile(run.path).count_hashes() == TraceFile(trace).hashes()

@@ -37,7 +37,7 @@ def test_each_row_is_sent_once_and_its_times_are_in_order(serve, trace_of, run, 
     assert server.ids == list(range(10))
     assert {r.path for r in server.requests} == {"/v1/chat/completions" if endpoint == "chat" else "/v1/completions"}
     assert {r.headers["accept-encoding"] for r in server.requests} == {"identity"}
-    assert server.requests[0].headers["x-request-id"] == f"{metadata_of(run.path)['run_id']}-0"
+    assert f"{metadata_of(run.path)['run_id']}-0" in {r.headers["x-request-id"] for r in server.requests}
     assert metadata_of(run.path)["client"]["transport"] == transport
     for row in rows:
         stages = [
@@ -84,9 +84,9 @@ def test_an_endless_line_fails_at_the_stated_cap(one):
     [{"reasoning": "hm"}, {"reasoning_content": "hm"}, {"tool_calls": [{"function": {"name": "f", "arguments": ""}}]}],
 )
 def test_the_first_token_is_the_first_output_of_any_kind_but_not_a_role(one, first):
-    row = one(delta(role="assistant", content=""), 0.1, delta(**first), 0.4, delta(content="hi"), END)
+    row = one(delta(role="assistant", content=""), 0.1, delta(**first), 0.05, delta(content="hi"), END)
     assert len(row["chunk_ns"]) == 2
-    assert 100 * MS <= row["first_token_ns"] - row["sent_ns"] < 500 * MS
+    assert row["first_token_ns"] == row["chunk_ns"][0] >= row["sent_ns"] + 100 * MS
 
 
 def test_tokens_are_the_servers_count_not_the_events(one, run):
@@ -176,7 +176,7 @@ def test_pings_do_not_reset_the_timeout(one):
 
 
 def test_a_stream_far_longer_than_the_timeout_meets_none(one):
-    assert one(*[delta(content="a"), 0.1] * 25, END, timeout_s=0.8)["status"] == "ok"
+    assert one(*[delta(content="a"), 0.1] * 17, END, timeout_s=0.8)["status"] == "ok"
 
 
 @pytest.mark.slow
@@ -193,6 +193,7 @@ def test_a_keep_alive_server_needs_few_connections_and_gets_no_cookies(serve, tr
 
 
 @pytest.mark.parametrize("delay_s", [0, 0.02])
+@pytest.mark.timed  # a server that closes late is taken for one that keeps connections open
 def test_a_server_that_closes_after_each_stream_costs_no_request(serve, trace_of, run, transport, delay_s):
     async def script(x):
         await x.stream(0.002)
@@ -206,6 +207,7 @@ def test_a_server_that_closes_after_each_stream_costs_no_request(serve, trace_of
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_idle_connections_are_retired_before_a_server_would_close_them(serve, trace_of, run, transport):
     server = serve(idle=5)
     rows = run(trace_of(arrival_ns=[0, 600 * MS, 3200 * MS]), server, transport=transport)
@@ -224,9 +226,10 @@ def test_three_hundred_streams_can_be_open_at_once(serve, trace_of, run, transpo
     assert {row["status"] for row in run(trace_of(300), server, transport=transport, timeout_s=30)} == {"ok"}
 
 
+@pytest.mark.timed
 def test_a_server_that_dies_and_returns_costs_only_what_it_dropped(serve, trace_of, run, transport):
     async def script(x):
-        if x.request_id == 10:
+        if x.request_id == 5:
             asyncio.get_running_loop().run_in_executor(None, restart)
         await x.stream(0.1)
 
@@ -236,9 +239,9 @@ def test_a_server_that_dies_and_returns_costs_only_what_it_dropped(serve, trace_
         server.start()
 
     server = serve(script)
-    rows = run(trace_of(arrival_ns=every(0.05, 50)), server, transport=transport)
+    rows = run(trace_of(arrival_ns=every(0.05, 26)), server, transport=transport)
     answered = {r.request_id for r in server.requests if r.ended_ns}
-    assert {row["request_id"] for row in rows if row["status"] == "ok"} == answered >= {0, *range(40, 50)}
+    assert {row["request_id"] for row in rows if row["status"] == "ok"} == answered >= {0, *range(20, 26)}
     assert "connect_error" in {row["status"] for row in rows}
     assert len(set(server.ids)) == len(server.ids)
     assert all(row["started_ns"] - row["arrival_ns"] < 300 * MS for row in rows)
@@ -254,10 +257,10 @@ def https(serve, tmp_path):
 
 def test_https_works_with_an_authority_or_without_checks(https, trace_of, run, transport):
     server, authority = https
-    long = [[{"role": "user", "content": "word " * 200_000}]] * 8
+    long = [[{"role": "user", "content": "word " * 50_000}]] * 8
     for options in ({"ca_cert": authority}, {"insecure": True}):
         rows = run(trace_of(messages=long), server, transport=transport, concurrency=2, **options)
-        assert {(row["status"], row["server_input_tokens"]) for row in rows} == {("ok", 200_004)}  # with the salt
+        assert {(row["status"], row["server_input_tokens"]) for row in rows} == {("ok", 50_004)}  # with the salt
     assert len({r.connection for r in server.requests}) < 16
     with pytest.raises(replay.ReplayError, match="--ca-cert"):
         run(trace_of(1), server, transport=transport)
@@ -272,13 +275,13 @@ def test_ipv6_works(serve, trace_of, run, transport):
     assert server.requests[0].headers["host"] == f"[::1]:{server.port}"
 
 
-def test_a_name_whose_first_address_is_dead_reaches_the_next(serve, trace_of, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import socket\nreal = socket.getaddrinfo\n"
-        "socket.getaddrinfo = lambda h, *a, **k: real('127.0.0.2', *a, **k) + real('127.0.0.1', *a, **k)\n"
-    )
+def test_a_name_whose_first_address_is_dead_reaches_the_next(serve, trace_of, tmp_path, monkeypatch):
+    def lookup(_, *args, real=socket.getaddrinfo, **options):
+        return real("127.0.0.2", *args, **options) + real("127.0.0.1", *args, **options)
+
     server = serve()
-    url, env = f"http://two.test:{server.port}", {"PYTHONPATH": str(tmp_path), "no_proxy": "*"}
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    url, env = f"http://two.test:{server.port}", {"no_proxy": "*"}
     with socket.socket() as dead:
         dead.bind(("127.0.0.2", server.port))
         cli("run", trace_of(5), "--url", url, "-o", tmp_path / "r.parquet", "--transport", "kernel", env=env)

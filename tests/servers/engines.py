@@ -92,6 +92,7 @@ class EngineTests:
     hits = ""  # the name of its counter of cached tokens
 
     @pytest.mark.parametrize("api", APIS)
+    @pytest.mark.timed
     def test_tokens_hits_and_times_are_the_engines_own(self, engine, synth, api):
         trace = synth("-n 6 --turns 2 --input-tokens 70 --output-tokens 32")
         run = replayed(trace, engine, "--endpoint", api, "--concurrency", 6)  # so that two wait in the queue
@@ -120,6 +121,7 @@ class EngineTests:
         assert list(map(json.loads, column(run.path, "output_text"))) == [PLACE] * 2
 
     @pytest.mark.parametrize("api", WITH_TOOLS)
+    @pytest.mark.timed
     def test_a_required_tool_call_is_made(self, engine, tmp_path, api):
         run = replayed(trace_with(tmp_path, REQUIRED_CALL, 120), engine, "--endpoint", api, "--save-text")
         run.check_tokens()
@@ -128,6 +130,7 @@ class EngineTests:
         self.check_times(run, may_be_withheld=True)
 
     @pytest.mark.parametrize("api", WITH_TOOLS)
+    @pytest.mark.timed
     def test_an_agents_history_with_tools_is_taken(self, engine, tmp_path, api):
         run = replayed(trace_with(tmp_path, LOOSE_TOOLS, 24, messages=[HISTORY] * 2), engine, "--endpoint", api)
         run.check_tokens()

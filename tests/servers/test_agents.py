@@ -9,6 +9,7 @@ from tests.support import cli, public_data
 pytestmark = pytest.mark.servers
 
 
+@pytest.mark.timed
 def test_sub_agents_overlap_as_recorded_and_the_hit_rate_is_near_the_ideal(start, tokenizer, tmp_path):
     trace, result = tmp_path / "trace.parquet", tmp_path / "result.parquet"
     shaping = ("--max-pause", 0.2, "--fit-context", 16_000)  # a sixth of its size, with the same share of reuse

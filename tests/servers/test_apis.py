@@ -10,6 +10,8 @@ from tests.support import cli
 
 pytestmark = pytest.mark.servers
 
+LATE_CLIENT = {"client_lag", "load_not_held"}  # which a busy machine may add to any run
+
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it.", "parameters": SCHEMA}}]
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
@@ -86,7 +88,7 @@ def test_a_reply_that_is_not_streamed_has_the_same_counts_and_no_first_token(dyn
         assert (column(whole, "server_input_tokens"), column(whole, "server_output_tokens")) == (prompts, [5] * 3)
         figures = report(whole)
         assert (figures["mean_ttft_ms"], figures["mean_tpot_ms"]) == (None, None) and figures["mean_e2el_ms"] > 0
-        assert codes(figures) <= {"warm_cache", "client_lag"}
+        assert codes(figures) <= {"warm_cache", *LATE_CLIENT}
 
 
 def test_llamacpp_counts_the_tokens_of_each_batch_of_embeddings(start, synth):
@@ -94,4 +96,4 @@ def test_llamacpp_counts_the_tokens_of_each_batch_of_embeddings(start, synth):
     result = replayed(trace, start("llamacpp", "--embeddings", "--pooling", "mean"), "embeddings")
     assert column(result, "server_input_tokens") == column(trace, "input_tokens")
     figures = report(result)
-    assert figures["input_throughput"] > 0 and codes(figures) <= {"client_lag"}
+    assert figures["input_throughput"] > 0 and codes(figures) <= LATE_CLIENT

@@ -8,6 +8,7 @@ from tests.support import cli, metadata_of
 pytestmark = pytest.mark.servers
 
 
+@pytest.mark.timed
 def test_it_is_recognised_takes_the_forcing_fields_and_gives_its_gauges(dynamo, synth, tmp_path):
     trace, result = synth("-n 6 --input-tokens 64 --output-tokens 400 --seed 11"), tmp_path / "result.parquet"
     cli("run", trace, "--url", dynamo, "-o", result, "--concurrency", 3, "--server-metrics")

@@ -24,6 +24,7 @@ class TestSglang(EngineTests):
     hits = "cached_tokens_total"
 
 
+@pytest.mark.timed
 def test_retractions_are_the_engines_count(engine, synth):
     """It keeps room for the whole of a forced reply, and for only a part of any other that is already running."""
     run = replayed(synth("-n 4 --input-tokens 20 --output-tokens 420"), engine, "--no-force-length", "--rate", 5)

@@ -45,6 +45,7 @@ def test_the_replies_own_times_add_up_to_the_engines(engine, synth, api):
     assert run.counted["queue_s"] == pytest.approx(run.moved("request_queue_time_seconds_sum"), abs=1e-4)
 
 
+@pytest.mark.timed
 def test_vllm_lets_go_of_a_hang_up_unless_a_proxy_swallows_it(engine, synth):
     trace = synth("-n 6 --input-tokens 20 --output-tokens 80")
     direct = report(replayed(trace, engine, "--cancel", "50%", name="direct").path)
@@ -62,6 +63,7 @@ def test_vllm_lets_go_of_a_hang_up_unless_a_proxy_swallows_it(engine, synth):
     assert direct["server_account"]["came_back_idle"] is swallowed["server_account"]["came_back_idle"] is True
 
 
+@pytest.mark.timed
 def test_an_ab_finds_too_little_kv_cache_and_has_the_engines_count_of_preemptions(engine, engines, synth, tmp_path):
     trace, short = synth("-n 20 --input-tokens 234 --output-tokens 20"), engines["short"]
     warm_up(short, tmp_path / "warm")

@@ -1,7 +1,6 @@
 """A plain client of the standard library's, so that the server is not judged by our own."""
 
 import json
-import time
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
@@ -37,10 +36,3 @@ def metrics(url):
     with exchange(url, "/metrics") as response:
         lines = [line.split() for line in response.read().decode().splitlines() if not line.startswith("#")]
     return {name.removeprefix("vllm:"): float(value) for name, value in lines}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

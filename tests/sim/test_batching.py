@@ -1,4 +1,4 @@
-"""The server is never early, so a least duration holds on any machine, however slow."""
+"""The simulated server's queue and batch, and the time that its steps take."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replay.sim.child import simulated_server
-from tests.sim.client import FREE, endless_stream, eventually, metrics, post, words
+from tests.sim.client import FREE, endless_stream, metrics, post, words
+from tests.support import eventually
 
 
 def load(url):
@@ -14,20 +15,24 @@ def load(url):
     return gauges["num_requests_running"], gauges["num_requests_waiting"]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
-    ("costs", "least_s"),
+    ("costs", "prompt_tokens", "least_s"),
     [
-        ({"step_ms": 30}, 10 * 0.030),
-        ({"step_ms": 15, "max_batch": 2}, 2 * 10 * 0.015),
-        ({"decode_ms": 8}, 4 * 10 * 0.008),
-        ({"prefill_ms": 0.03}, 4 * 3000 * 0.00003),
+        ({"step_ms": 30}, 1, 10 * 0.030),
+        ({"step_ms": 15, "max_batch": 2}, 1, 2 * 10 * 0.015),
+        ({"decode_ms": 8}, 1, 4 * 10 * 0.008),
+        ({"prefill_ms": 0.03}, 3000, 4 * 3000 * 0.00003),
     ],
 )
-def test_four_requests_take_what_the_costs_add_up_to(costs, least_s):
+def test_four_requests_take_what_the_costs_add_up_to(costs, prompt_tokens, least_s):
+    """A request may just miss the first step. A cost paid twice, or a batch not shared, would double the time."""
     with simulated_server(**FREE | costs) as url, ThreadPoolExecutor(4) as pool:
         started = time.monotonic()
-        list(pool.map(lambda stem: post(url, prompt=words(3000, stem), max_tokens=10), "abcd"))
-        assert time.monotonic() - started >= least_s
+        list(
+            pool.map(lambda stem: post(url, prompt=words(prompt_tokens, stem), max_tokens=10, ignore_eos=True), "abcd")
+        )
+        assert least_s <= time.monotonic() - started < 1.4 * least_s
 
 
 def test_a_short_request_joins_and_leaves_a_running_batch():

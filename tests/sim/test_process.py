@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from replay.sim.child import simulated_server
-from tests.sim.client import endless_stream, eventually, exchange, post
-from tests.support import COMMAND, cli
+from tests.sim.client import endless_stream, exchange, post
+from tests.support import COMMAND, cli, eventually
 
 
 @contextmanager

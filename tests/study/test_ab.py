@@ -23,6 +23,7 @@ def test_a_linear_drift_falls_equally_on_every_side(sides):
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_servers_take_turns_with_a_fresh_cache_and_the_slower_one_trips_the_gate(serve, trace_of, tmp_path):
     a = serve(lambda exchange: exchange.stream(ttft=0.02), VLLM)
     b = serve(lambda exchange: exchange.stream(ttft=0.5), ({"id": "other", "owned_by": "vllm"},))

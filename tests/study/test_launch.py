@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -13,15 +12,15 @@ import pytest
 from replay.errors import InputError
 from replay.study.grid import candidates_of
 from replay.study.server import ServerCommand
+from tests.mock import reserve_port
 from tests.support import ROOT, cli, start_cli
 
 ENV = {"PYTHONPATH": str(ROOT)}
 
 
 class Launchable:
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+    def __init__(self, folder, port):
+        self.port = port
         self.url, self.record = f"http://127.0.0.1:{self.port}", folder / "starts.jsonl"
 
     def command(self, step_ms, rest=""):
@@ -46,7 +45,8 @@ class Launchable:
 
 @pytest.fixture
 def server(tmp_path):
-    return Launchable(tmp_path)
+    with reserve_port() as reserved:
+        yield Launchable(tmp_path, reserved.getsockname()[1])
 
 
 def wait_until(holds, process=None):

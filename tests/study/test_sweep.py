@@ -9,7 +9,7 @@ import pytest
 
 import replay
 from replay.sim.child import simulated_server
-from tests.mock import DONE, delta, usage
+from tests.mock import DONE, delta, until, usage
 from tests.support import COMMAND, cli, environment
 
 # A user is out of the batch for one step in 13. So 6 get a token every 21.6 to 23 ms, and 7 every 24.4 to 26.
@@ -31,13 +31,14 @@ def codes(document):
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_the_search_finds_the_simulated_servers_capacity_and_cuts_hopeless_levels(sweep, trace_of, tmp_path):
     trace, flags = trace_of(100, output_tokens=4), ("--slo", "ttft=500ms", "--html", tmp_path / "sweep.html")
     with simulated_server(step_ms=50, decode_ms=0, prefill_ms=0, max_batch=5) as url:  # 25 requests/s
-        searches = (sweep(trace, url, *flags, "--force") for _ in range(4))  # a busy machine may spoil some
-        document = next(each for each in searches if "client_limit" not in codes(each))
+        document = sweep(trace, url, *flags)
         assert "nothing was sent" in sweep(trace, url, *flags, expect=2)
     levels = {level["rate"]: level for level in document["levels"]}
+    assert "client_limit" not in codes(document)
     assert len(levels) <= 8 and levels[document["max_rate"]]["meets_slo"]
     assert document["max_rate"] == pytest.approx(25, rel=0.1)
     assert levels[max(levels)]["stopped"]["reason"] == "hopeless"
@@ -62,7 +63,11 @@ def test_a_search_that_its_trace_cannot_serve_sends_nothing(serve, sweep, trace_
 
 
 def test_each_concurrency_gets_the_same_prompts_and_a_longer_list_adds_only_its_new_level(serve, sweep, trace_of):
-    server, trace = serve(lambda exchange: exchange.stream(ttft=0.05)), trace_of(6)
+    async def reply(exchange):  # the second level's first request waits for company
+        await until(lambda: len(server.requests) != 7)
+        await exchange.stream(ttft=0.01)
+
+    server, trace = serve(reply), trace_of(6)
     sweep(trace, server, "--concurrency", "1,2")
     assert server.most_in_flight == 2
     document = sweep(trace, server, "--concurrency", "3,1,2", "--slo", "e2e=1ms", "--no-fresh-cache", expect=2)
@@ -175,23 +180,23 @@ def test_bad_flags_are_refused_before_anything_is_sent(serve, sweep, trace_of, f
     assert not server.gets
 
 
+@pytest.mark.timed
 def test_a_rate_that_think_times_hold_back_is_not_taken_for_the_servers(serve, sweep, trace_of):
     talks = {"session_id": [i // 2 for i in range(20)], "turn": [0, 1] * 10, "think_ns": [0, 10**9] * 10}
-    sweeps = (sweep(trace_of(**talks), serve(), "--slo", "ttft=20s", "--rate", 200, "--force") for _ in range(4))
-    document = next(each for each in sweeps if "client_limit" not in codes(each))
+    document = sweep(trace_of(**talks), serve(), "--slo", "ttft=20s", "--rate", 200)
     said = [warning["message"] for warning in document["warnings"] if warning["code"] == "short_trace"]
     assert document["max_rate"] == document["levels"][0]["offered_rate"] < 20  # 20 requests take over a second
     assert "came due" in said[0] and "came due" in document["conclusion"]
 
 
+@pytest.mark.timed
 def test_a_looped_level_lasts_its_duration_on_every_replica_and_is_not_taken_for_a_cut_one(serve, sweep, trace_of):
-    first, second = serve(), serve()
+    first, second = (serve(lambda exchange: exchange.stream(ttft=0.03)) for _ in range(2))
     flags = "--url", second.url, "--concurrency", 4, "--loop", "--duration", "0.5s", "--slo", "e2e=1min"
     document = sweep(trace_of(2), first, *flags)
     (level,) = document["levels"]
     assert level["completed"] == len(first.requests) + len(second.requests) and len(second.requests) > 4
-    assert level["meets_slo"] or codes(document) & {"client_lag", "load_not_held"}
-    assert level["meets_slo"] is not False and "short_trace" not in codes(document)
+    assert level["meets_slo"] is True and "short_trace" not in codes(document)
 
 
 def test_embeddings_are_swept_and_diffed_by_latency_and_input_tokens(sweep, trace_of, tmp_path):

@@ -1,9 +1,7 @@
 import json
 import random
 
-import duckdb
 import pandas
-import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -79,11 +77,15 @@ def by_pandas(source, target):
 
 
 def by_polars(source, target):
+    import polars
+
     frame = polars.read_parquet(source).filter(polars.col("request_id") % 2 == 1)
     frame.cast({"output_tokens": polars.UInt64}).drop("think_ns", "extra").with_columns(mine=7).write_parquet(target)
 
 
 def by_duckdb(source, target):
+    import duckdb
+
     select = "* REPLACE (output_tokens::BIGINT AS output_tokens, NULL AS model), 7 AS mine"
     duckdb.sql(f"COPY (SELECT {select} FROM '{source}' WHERE request_id % 2 = 1) TO '{target}' (FORMAT parquet)")
 
@@ -107,11 +109,13 @@ def test_an_edited_trace_replays_and_its_result_has_the_hashes_of_what_was_sent(
 @pytest.mark.slow
 def test_a_result_is_a_trace_and_opens_in_other_tools(serve, trace_of, run, tmp_path):
     import datasets
+    import polars
 
     trace, server = trace_of(3), serve()
     run(trace, server, save_text=True, fresh_cache=False)
     rows = run(run.path, server, fresh_cache=False)
-    assert [r.raw for r in sorted(server.requests, key=lambda r: r.request_id)][:2] == [server.requests[0].raw] * 2
+    first, second = (sorted(r.raw for r in each) for each in (server.requests[:3], server.requests[3:]))
+    assert first == second
     assert "output_text" not in rows[0]
     assert replay.load(run.path, TRACE_SCHEMA.names).equals(replay.load(trace))
     assert datasets.Dataset.from_parquet(str(run.path), cache_dir=str(tmp_path)).to_list() == rows

@@ -66,7 +66,10 @@ def test_a_stored_compact_graph_replays_in_its_order(serve, run):
     assert [row["request_hash"] for row in rows] == replay.load(AGENTS / "looped.parquet")["request_hash"].to_pylist()[
         :7
     ]
-    assert (server.ids[0], server.ids[-2:]) == (0, [5, 6])
+    seen = {request.request_id: request for request in server.requests}
+    by_turn = {(row["session_id"], row["turn"]): seen[row["request_id"]] for row in rows}
+    waits = [(by_turn[row["session_id"], turn], seen[row["request_id"]]) for row in rows for turn in row["after"] or ()]
+    assert waits and all(earlier.ended_ns < later.arrived_ns for earlier, later in waits)
     assert all(request.body["tools"] for request in server.requests)
 
 
