@@ -18,7 +18,7 @@ demo: $(VENV)/.installed  ## Compile a trace, replay it on two simulated servers
 # Side by side, then alone those that judge by the clock. Only those are rerun if they fail: once, and named as RERUN.
 define pytest
 	$(BIN)/python -m pytest -m '$(1) and not timed and not servers' -n auto --dist worksteal
-	$(BIN)/python -m pytest -m '$(1) and timed and not servers' -raR
+	$(BIN)/python -m pytest -m '$(1) and timed and not servers' -raR -p no:xdist
 endef
 
 test: $(VENV)/.installed-dev  ## Run the quick tests
@@ -36,7 +36,7 @@ lint: $(VENV)/.installed-dev  ## Check style, types, which folder imports which,
 
 test-servers: $(VENV)/.installed-dev  ## Fetch vLLM, SGLang, Dynamo, llama.cpp and Ollama (needs micromamba), and test on them
 	$(BIN)/python tools/servers/fetch.py
-	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers -raR
+	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers -raR -p no:xdist
 
 check-wheel: $(VENV)/.installed-dev  ## Build the wheel and use it outside the checkout
 	bash tools/check_wheel.sh $(BIN)/python

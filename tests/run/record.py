@@ -4,6 +4,7 @@ import asyncio
 from itertools import accumulate
 
 import replay
+from replay.trace.journal import MAGIC, Kind, decode_record, frames, journal_path
 from tests.mock import DONE, HEAD, delta, event, usage
 
 
@@ -40,6 +41,13 @@ async def _after(x, pause, events):
     await x.write(HEAD)
     await asyncio.sleep(pause)
     await x.end(events)
+
+
+def journaled(result):
+    """The latest status of each row that the journal has, in order."""
+    data = journal_path(result).read_bytes()
+    records = {row: data[start:end] for kind, row, start, end in frames(data, len(MAGIC)) if kind == Kind.RECORD}
+    return [decode_record(records[row]).status for row in sorted(records)]
 
 
 def key_of(exchange):

@@ -7,14 +7,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
 import replay
 from replay.run.workers.cluster import private_environment
-from tests.support import cli, environment, every, metadata_of, need_ray, start_cli, warnings_of
+from tests.run.record import journaled
+from tests.support import cli, environment, eventually, every, metadata_of, need_ray, start_cli, warnings_of
 
 need_ray()
 pytestmark = [pytest.mark.slow, pytest.mark.timed]
@@ -105,7 +105,7 @@ def start_stuck_run(cluster, serve, trace_of, result):
     trace = trace_of(arrival_ns=every(0.01, 20) + [10**12] * 20)
     process = start_cli("run", trace, "--url", server.url, "-o", result, "--ray", address, "--workers", 2, env=env)
     server.wait_for(20)
-    time.sleep(1)
+    eventually(lambda: journaled(result) == CUT_SHORT[:20])
     return process, server
 
 
@@ -117,10 +117,7 @@ def test_ctrl_c_leaves_no_actor_behind(cluster, serve, trace_of, tmp_path):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
     assert replay.load(tmp_path / "r.parquet")["status"].to_pylist() == CUT_SHORT
-    deadline = time.monotonic() + 20
-    while our_processes(cluster[2]):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    eventually(lambda: not our_processes(cluster[2]))
 
 
 def test_a_lost_node_is_not_retried_and_its_rows_are_accounted_for(cluster, serve, trace_of, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import replay
-from replay.trace.journal import MAGIC, Kind, decode_record, frames, journal_path
+from tests.run.record import journaled
 from tests.support import COMMAND, cli, environment, eventually, every, metadata_of, start_cli, warnings_of, write_trace
 
 
@@ -33,13 +33,6 @@ def running(serve, trace_of, tmp_path):
     for process in processes:
         process.kill()
         process.communicate()
-
-
-def journaled(result):
-    """The latest status of each row that the journal has, in order."""
-    data = journal_path(result).read_bytes()
-    records = {row: data[start:end] for kind, row, start, end in frames(data, len(MAGIC)) if kind == Kind.RECORD}
-    return [decode_record(records[row]).status for row in sorted(records)]
 
 
 def statuses(result):

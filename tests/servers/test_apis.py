@@ -62,6 +62,7 @@ def with_tools(ollama):
         ("ollama", set(), set()),
     ],
 )
+@pytest.mark.timed  # a late client may get so short a reply in one read, and then knows no TPOT
 def test_an_agents_trace_is_the_same_work_on_three_apis(request, agent, engine, forced_on, cache_on):
     url = request.getfixturevalue(engine)
     model = with_tools(url) if engine == "ollama" else "smol"
