@@ -1,129 +1,178 @@
 """How often `replay verify` is right, on real servers with SmolLM2.
 
-    python tools/verify_study.py record chat.parquet -o DIR --servers llamacpp kv_q4 weights_q4 --seeds 10 11 12
-    python tools/verify_study.py judge -o DIR
+    python tools/verify_study.py healthy chat.parquet -o DIR --servers llamacpp vllm sglang --seeds 11 12
+    python tools/verify_study.py changed chat.parquet -o DIR --servers kv_q4 weights_q4 --seeds 11 12
+    python tools/verify_study.py faulty chat.parquet -o DIR --servers llamacpp --seeds 11 12 [--live]
+    python tools/verify_study.py count chat.parquet -o DIR
 
-`record` runs verify's requests on a fresh server, once for each seed, which takes minutes each. `judge` takes seconds.
-It counts the verdicts on the healthy servers, on each damaged llama.cpp against the healthy one of its seed, and on
-on healthy recordings in which some replies are crossed, cut or looped, as a faulty proxy would. Thresholds were set on
-seeds below 10.
+Each trial is `verify` with its defaults and another seed. Thresholds are set on seeds below 11, which are not counted.
+
+healthy  Runs it through a proxy that changes nothing, and keeps a tape of the server's answers. A trial takes minutes.
+changed  Asks a quantised llama.cpp what the healthy one of that seed was asked alone, which is all that a verdict of
+         `differs` rests on. The healthy one is its reference.
+faulty   Runs it through the proxy while that crosses, cuts or loops replies. The proxy answers from the seed's tape,
+         which takes seconds, or with --live from the server.
+count    Judges every trial in DIR again, and prints the rates.
 """
 
 import argparse
-import random
+import json
 import subprocess
 import sys
+import tempfile
+import time
 from collections import Counter, defaultdict
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path
 
 from replay.analyze.verify import judge, read_replies
-from replay.run import Watcher
-from replay.settings import Settings
-from replay.study.verify import USERS, VerifyPlan, verify
+from replay.run import Watcher, run
+from replay.settings import Load, Settings
+from replay.study.probes import ProbeSource, write_trace
+from replay.study.verify import PRESSURE, SAMPLE, USERS, VerifyPlan, verify
+from replay.trace.read import TraceFile
 from replay.trace.salt import words_for
-from replay.wire import text_fault
 
 sys.path.insert(0, str(Path(__file__).parent / "servers"))
 import fetch
 import servers
 import with_servers
+from faulty_proxy import FAULTS, Proxy
 
+FIRST_COUNTED_SEED = 11
 STAGES = ("alone", "load", "alone-again")
-HEALTHY = ("llamacpp", "vllm", "sglang")
-DRAWS = 10  # of the replies to damage, for each recording
+HOW_OFTEN = {"1in10": (10, False), "1in10-repeats": (10, True), "1in50": (50, False)}
 
 
-def quantised(kind):
+def llamacpp(*flags):
+    return servers.llamacpp("--flash-attn", "on", *flags)
+
+
+def weights(kind):
     path = fetch.CACHE / f"model-{kind}.gguf"
     if not path.exists():
         program = fetch.program("llama.cpp", "llama-quantize")
         subprocess.run([program, "--allow-requantize", fetch.model_gguf(), path, kind], check=True, capture_output=True)
-    return servers.llamacpp("--model", str(path))
+    return llamacpp("--model", str(path))
+
+
+def kv_cache(kind):
+    return llamacpp("--cache-type-k", kind, "--cache-type-v", kind)
+
+
+def vllm(dtype):
+    flags = f"--dtype={dtype} --max-model-len=1024 --max-num-seqs=8 --kv-cache-memory-bytes=300000000"
+    return servers.vllm(*flags.split(), "--enable-prompt-tokens-details", model=fetch.model_folder())
+
+
+def sglang():
+    flags = "--load-format auto --max-total-tokens 4096 --max-running-requests 8"
+    template = fetch.CPU / "tools.jinja"
+    return servers.sglang("--model-path", str(fetch.model_folder()), "--chat-template", str(template), *flags.split())
 
 
 SERVERS = {
-    "llamacpp": servers.llamacpp,
-    "vllm": lambda: servers.vllm(
-        "--max-model-len=1024", "--kv-cache-memory-bytes=300000000", model=fetch.model_folder()
-    ),
-    "sglang": lambda: servers.sglang("--model-path", str(fetch.model_folder()), "--load-format", "auto"),
-    "kv_q4": lambda: servers.llamacpp("--cache-type-k", "q4_0", "--cache-type-v", "q4_0", "--flash-attn", "on"),
-    "weights_q4": lambda: quantised("Q4_0"),
-    "weights_q5": lambda: quantised("Q5_0"),
+    "llamacpp": llamacpp,
+    "vllm": lambda: vllm("float32"),
+    "vllm_bf16": lambda: vllm("bfloat16"),
+    "sglang": sglang,
+    "kv_q4": lambda: kv_cache("q4_0"),
+    "kv_q8": lambda: kv_cache("q8_0"),
+    "weights_q4": lambda: weights("Q4_0"),
+    "weights_q5": lambda: weights("Q5_0"),
 }
 
 
-def record(args):
-    if {"vllm", "sglang"} & set(args.servers):
-        with_servers.isolate()
-    for seed in args.seeds:
-        for name in args.servers:
-            folder = args.output / f"{name}-{seed}"
-            if not (folder / "alone-again.parquet").exists():
-                with SERVERS[name]() as url:
-                    settings = Settings(url=url, salt=words_for(str(seed)))
-                    found = verify(args.trace, folder, settings, VerifyPlan(seed=seed), Watcher(), force=True)
-                print(name, seed, found.verdict, found.divergence, flush=True)
+def verify_through(proxy, trace, folder, seed):
+    started = time.monotonic()
+    with proxy.serving() as url:
+        settings = Settings(url=url, salt=words_for(str(seed)))
+        found = verify(trace, folder, settings, VerifyPlan(seed=seed), Watcher(), force=True)
+    seconds = time.monotonic() - started
+    print(f"{folder}: {found.verdict} in {seconds:.0f} s; the proxy damaged {proxy.damaged}", flush=True)
 
 
-def crossed(reply, others, chance):
-    other = chance.choice(others)
-    return replace(reply, text=other.text, tokens=other.tokens, fault=other.fault)
+def healthy(args, name, url, seed):
+    proxy = Proxy(url)
+    verify_through(proxy, args.trace, args.output / "healthy" / name / str(seed), seed)
+    tape_of(args, name, seed).write_text(json.dumps(proxy.tape))
 
 
-def cut(reply, others, chance):
-    return with_tokens(reply, reply.tokens[: chance.randrange(1, max(2, len(reply.tokens)))])
+def tape_of(args, name, seed):
+    return args.output / "healthy" / name / f"{seed}.tape.json"
 
 
-def looped(reply, others, chance):
-    kept = reply.tokens[: chance.randrange(1, max(2, len(reply.tokens) // 2))]
-    return with_tokens(reply, (kept + kept[-1:] * 24)[:24])
+def changed(args, name, url, seed):
+    probes = ProbeSource.read(TraceFile(args.trace), None, SAMPLE + PRESSURE).draw(SAMPLE, USERS, seed, True, 0)
+    result = args.output / "changed" / name / str(seed) / "alone.parquet"
+    result.parent.mkdir(parents=True, exist_ok=True)
+    settings = Settings(
+        url=url,
+        salt=words_for(str(seed)),
+        load=Load(concurrency=1),
+        force_length=False,
+        fresh_cache=False,
+        save_text=True,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        write_trace(Path(scratch, "probes.parquet"), probes.alone())
+        run(Path(scratch, "probes.parquet"), result, settings, Watcher())
+    print(result, flush=True)
 
 
-def with_tokens(reply, tokens):
-    text = "".join(token.text for token in tokens)
-    return replace(reply, text=text, tokens=tokens, fault=text_fault(text, True, len(tokens), True))
+def faulty(args, name, url, seed):
+    tape = {} if url else json.loads(tape_of(args, name, seed).read_text())
+    for fault in args.faults:
+        for how in args.how_often:
+            case = f"{fault}-{how}{'-live' if url else ''}"
+            proxy = Proxy(url, tape, FAULTS[fault], *HOW_OFTEN[how], seed=f"{name} {seed} {case}")
+            verify_through(proxy, args.trace, args.output / "faulty" / case / f"{name}-{seed}", seed)
 
 
-def damaged(replies, fault, one_in, only_warm, chance):
-    probes = [reply for reply in replies if reply.tokens]
-    exposed = {reply for reply in probes if not (only_warm and reply.condition.cold)}
-    hit = {reply for reply in probes if reply in exposed and chance.random() < 1 / one_in}
-    return [fault(reply, probes, chance) if reply in hit else reply for reply in replies]
+def replies_in(folder):
+    paths = [folder / f"{stage}.parquet" for stage in STAGES]
+    return [reply for path in paths if path.exists() for reply in read_replies(path)]
 
 
-def judge_all(args):
-    folders = sorted(each.parent for each in args.output.glob("*/alone-again.parquet"))
-    recorded = {
-        tuple(folder.name.rsplit("-", 1)): [x for stage in STAGES for x in read_replies(folder / f"{stage}.parquet")]
-        for folder in folders
-    }
-    verdicts = defaultdict(Counter)
-    for (name, seed), replies in recorded.items():
-        reference = None if name in HEALTHY else recorded.get(("llamacpp", seed))
-        found = judge(replies, USERS, reference)
-        print(name, seed, found.verdict, found.divergence, found.reference and found.reference.agreement)
-        if int(seed) < 10:
+def count(args):
+    verdicts, gaps, drifts = defaultdict(Counter), defaultdict(list), defaultdict(list)
+    for folder in sorted(path.parent for path in args.output.glob("*/*/*/alone.parquet")):
+        step, case, seed = folder.parts[-3], folder.parts[-2], folder.name.rpartition("-")[2]
+        if int(seed) < FIRST_COUNTED_SEED or not (step == "changed" or (folder / "alone-again.parquet").exists()):
             continue
-        if name in HEALTHY or reference:
-            verdicts[name][found.verdict.value] += 1
-        for fault in (crossed, cut, looped) if name in HEALTHY else ():
-            for one_in, only_warm in ((10, False), (10, True), (50, False)):
-                for draw in range(DRAWS):
-                    planted = damaged(replies, fault, one_in, only_warm, random.Random(f"{name} {seed} {draw}"))
-                    case = f"{fault.__name__}, 1 in {one_in}{' of repeated prefixes' * only_warm}"
-                    verdicts[case][judge(planted, USERS).verdict.value] += 1
-    for case, counts in verdicts.items():
-        print(f"{case:45} {dict(counts)}")
+        reference = replies_in(args.output / "healthy" / "llamacpp" / seed) if step == "changed" else None
+        found = judge(replies_in(folder), USERS, reference)
+        agreement = found.reference.agreement if reference else found.divergence
+        verdict = {True: "differs", False: "alike", None: "unclear"}[found.reference.differs] if reference else None
+        verdicts[step, case][verdict or found.verdict.value] += 1
+        gaps[step, case].append(agreement.max_gap or 0)
+        drifts[step, case].append(agreement.drift or 0)
+    for key, counts in verdicts.items():
+        spread = f"widest gap {max(gaps[key]):.2f}, drift {min(drifts[key]):.3f} to {max(drifts[key]):.3f}"
+        print(f"{' '.join(key):35} {dict(counts)!s:50} {spread if key[0] != 'faulty' else ''}")
+
+
+def main(args):
+    if args.step == "count":
+        return count(args)
+    from_tape = args.step == "faulty" and not args.live
+    if not from_tape:
+        with_servers.isolate()
+    trial = {"healthy": healthy, "changed": changed, "faulty": faulty}[args.step]
+    for name in args.servers:
+        with nullcontext() if from_tape else SERVERS[name]() as url:
+            for seed in args.seeds:
+                trial(args, name, url, seed)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("step", choices=("record", "judge"))
-    parser.add_argument("trace", type=Path, nargs="?")
+    parser.add_argument("step", choices=("healthy", "changed", "faulty", "count"))
+    parser.add_argument("trace", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
-    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(10, 20))
-    arguments = parser.parse_args()
-    (record if arguments.step == "record" else judge_all)(arguments)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=["llamacpp"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(FIRST_COUNTED_SEED, FIRST_COUNTED_SEED + 10))
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--how-often", nargs="+", choices=HOW_OFTEN, default=list(HOW_OFTEN))
+    parser.add_argument("--live", action="store_true")
+    main(parser.parse_args())
