@@ -1,11 +1,12 @@
 # docker build -t replay .
 # docker run --rm -v "$PWD:/work" --user "$(id -u)" --network host replay run chat.parquet --url http://localhost:8000 -o a.parquet
 
-FROM python:3.12-slim AS build
+# The full image has make and a C compiler, which the faster wheel needs.
+FROM python:3.12 AS build
 WORKDIR /source
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE Makefile ./
 COPY replay replay
-RUN python -m venv /opt/replay && /opt/replay/bin/pip install --no-cache-dir .
+RUN make wheel && python -m venv /opt/replay && /opt/replay/bin/pip install --no-cache-dir dist/*.whl
 
 FROM python:3.12-slim
 COPY --from=build /opt/replay /opt/replay

@@ -2,7 +2,7 @@
 apiVersion: batch/v1
 kind: Job
 metadata:
-  generateName: replay-
+  name: replay
 spec:
   backoffLimit: 0  # a second try would send the load again
   activeDeadlineSeconds: 7200

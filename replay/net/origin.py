@@ -16,6 +16,14 @@ _CLIENT_LIMITS = {
 }
 
 
+class Closed(OSError):
+    """The connection is of no more use."""
+
+
+class Ended(Closed):
+    """The server closed it in good order."""
+
+
 @dataclass(frozen=True)
 class Origin:
     url: str  # the scheme, host and port

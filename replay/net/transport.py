@@ -1,20 +1,24 @@
 """The seam between a shard and the network, and the rules that both transports keep. Times are monotonic."""
 
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
+
+from mypy_extensions import trait
 
 # A POST on a dead connection can be neither retried nor blamed on the server, and some servers advertise keep-alive
 # but close after every stream. So connections are reused only while the server is seen to leave them open this long.
-PROOF_OF_KEEP_ALIVE_NS = 100_000_000
-MOST_IDLE_NS = 2_000_000_000  # well under the 5 s after which common servers close an idle connection
-LINGER_NS = 500_000_000  # for the end of a response whose exchange has all that it wants
+PROOF_OF_KEEP_ALIVE_NS: Final = 100_000_000
+MOST_IDLE_NS: Final = 2_000_000_000  # well under the 5 s after which common servers close an idle connection
+LINGER_NS: Final = 500_000_000  # for the end of a response whose exchange has all that it wants
 
 # A transport looks at its sockets at least this often, which bounds `stamp_error_ns` in a calm run.
-LONGEST_SLEEP_NS = 1_000_000
+LONGEST_SLEEP_NS: Final = 1_000_000
 
 
-class Exchange(Protocol):
+@trait  # mypyc's word for a second base class
+class Exchange:
     """A request as bytes, and the sink of its response."""
 
     origin: int  # which of the transport's
@@ -31,24 +35,31 @@ class Exchange(Protocol):
     hangs_up: bool  # set with that: its connection is to be closed at once, so that the server can tell
 
     @property
+    @abstractmethod
     def streaming(self) -> bool:
         """Whether reads may now be kept a while, and passed on together."""
 
+    @abstractmethod
     def answered(self, http_status: int, header: Callable[[str], str | None]) -> None:
         """The response has begun. During this call, `header` gives the value of any of its headers by name."""
 
+    @abstractmethod
     def receive(self, body: bytes, at_ns: int, earliest_ns: int, exact: bool) -> None:
         """Takes a read. It came between the two times; if `exact`, its last byte came at `at_ns`."""
 
+    @abstractmethod
     def receive_all(self, bodies: list[bytes], at_ns: list[int], earliest_ns: Sequence[int]) -> bool:
         """Takes exact reads from the middle of a stream; or returns False, and must be given them one by one."""
 
+    @abstractmethod
     def finish(self, at_ns: int) -> None:
         """The response has ended."""
 
+    @abstractmethod
     def lose(self, at_ns: int, cause: str, reused: bool) -> None:
         """The connection ended before the response did."""
 
+    @abstractmethod
     def unreachable(self, at_ns: int, cause: str, ours: bool) -> None:
         """No connection could be made."""
 

@@ -13,7 +13,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 from zlib import crc32
 
 import msgspec
@@ -23,11 +23,11 @@ from replay.trace.outcome import Record
 from replay.trace.output import Sources, mode_within
 
 # Version 2 added fields to a record, and rows past the trace's last for the passes of a loop. In 3 those are copies.
-JOURNAL_VERSION = 3
-MAGIC = b"replay journal\n"
-_PREFIX = struct.Struct("<II")  # size and CRC-32 of the rest
-_KEY = struct.Struct("<Bq")  # kind and row
-_HEAD = struct.Struct("<IIBq")
+JOURNAL_VERSION: Final = 3
+MAGIC: Final = b"replay journal\n"
+_PREFIX: Final = struct.Struct("<II")  # size and CRC-32 of the rest
+_KEY: Final = struct.Struct("<Bq")  # kind and row
+_HEAD: Final = struct.Struct("<IIBq")
 _encode = msgspec.msgpack.Encoder().encode
 decode_record = msgspec.msgpack.Decoder(Record).decode
 

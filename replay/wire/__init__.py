@@ -7,10 +7,11 @@ The face is the names below, and the modules `engines` (how servers differ), `me
 from replay.wire.apis import APIS, Api, api_of, build_body, encode_body, refusal_of
 from replay.wire.constraints import NO_CONSTRAINTS, Constraints, constraints_of
 from replay.wire.failure import StreamError, message_in
-from replay.wire.faults import OutputFault, SchemaChecker, Structured, text_fault
+from replay.wire.faults import OutputFault, text_fault
 from replay.wire.logprobs import tokens_in
 from replay.wire.reply import Reply
 from replay.wire.request import BodyOptions
+from replay.wire.schemas import SchemaChecker, Structured
 
 __all__ = [
     "APIS",

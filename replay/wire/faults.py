@@ -1,29 +1,20 @@
-"""What can be wrong with a reply that arrived whole: it is empty, loops, is broken text, or fails its schema.
+"""What can be wrong with a reply that arrived whole, and the checks that need only its text.
 
-The checks come in two parts. `text_fault` takes a fraction of a microsecond, so a shard calls it between sends.
-`SchemaChecker` may take milliseconds, so it waits until the sending has ended and the result is written.
-
-A reply that our own length limit cut short is not broken for that: half a character, half a document and a tool call
-with half its arguments are all that such a reply can be.
+These take about a microsecond, so a shard makes them between sends. `schemas` has the slower ones. Half a character at
+the end is no fault in a reply that our own length limit cut short.
 """
 
-import json
-from collections.abc import Callable, Mapping
 from enum import StrEnum, auto
-from functools import lru_cache
-from typing import Any
-
-import msgspec
-
-from replay.wire.constraints import format_in, requires_call
+from typing import Final
 
 # A loop is one stretch of text, repeated up to the end of the reply. Prose repeats a phrase three times on purpose,
 # and a line of dashes is seldom as long as this.
-_LOOP_REPEATS, _LOOP_BYTES = 4, 48
-_SHORT_LOOP_REPEATS = 8  # for a reply shorter than that, which must repeat from its first byte: "!!!!!!!!"
-_PROBE_BYTES = 24  # of the end, whose last earlier occurrence gives the length of the stretch
-_BLANK_TOKENS = 8  # fewer may all be spaces, or parts of one character
-_REPLACEMENT = "\ufffd"  # what a server makes of tokens that are not UTF-8
+_LOOP_REPEATS: Final = 4
+_LOOP_BYTES: Final = 48
+_SHORT_LOOP_REPEATS: Final = 8  # for a reply shorter than that, which must repeat from its first byte: "!!!!!!!!"
+_PROBE_BYTES: Final = 24  # of the end, whose last earlier occurrence gives the length of the stretch
+_BLANK_TOKENS: Final = 8  # fewer may all be spaces, or parts of one character
+_REPLACEMENT: Final = "\ufffd"  # what a server makes of tokens that are not UTF-8
 
 
 class OutputFault(StrEnum):
@@ -32,19 +23,6 @@ class OutputFault(StrEnum):
     BAD_TEXT = auto()
     BAD_JSON = auto()
     BAD_TOOL_CALL = auto()
-
-
-class ToolCall(msgspec.Struct, gc=False, array_like=True):
-    name: str
-    arguments: str
-
-
-class Structured(msgspec.Struct, gc=False, array_like=True):
-    """The part of a reply that a schema has a say in. It is in the journal only until the result is written."""
-
-    answer: str  # left empty where there are calls
-    calls: list[ToolCall]
-    cut_short: bool
 
 
 def text_fault(text: str, answered: bool, tokens: int, cut_short: bool) -> OutputFault | None:
@@ -69,90 +47,3 @@ def loops(text: str) -> bool:
     period = start - text.rfind(text[start:], 0, size - 1)
     span = max(_LOOP_REPEATS * period, _LOOP_BYTES)
     return span <= size and text[size - span : size - period] == text[size - span + period :]
-
-
-class SchemaChecker:
-    """Checks replies against the `response_format` and the `tools` of their requests."""
-
-    def __init__(self, extra_body: Mapping[str, Any]) -> None:
-        self._extra_body = dict(extra_body)
-        self._fields = lru_cache(64)(self._fields_of)  # most rows of a trace have the same tools
-
-    def fault(self, reply: Structured, extra: str | None) -> OutputFault | None:
-        """`extra` is the request's own body fields, as a trace stores them."""
-        fields = self._fields(extra)
-        if reply.calls:
-            return None if _calls_fit(reply, _tools_in(fields)) else OutputFault.BAD_TOOL_CALL
-        if requires_call(fields) and not reply.cut_short:
-            return OutputFault.BAD_TOOL_CALL
-        match format_in(fields):
-            case {"type": "json_schema", "json_schema": {"schema": schema}} | {"type": "json_schema", "schema": schema}:
-                pass
-            case {"type": "json_schema" | "json_object"}:
-                schema = {"type": "object"}
-            case _:
-                return None
-        return None if _fits(reply.answer, schema, reply.cut_short) else OutputFault.BAD_JSON
-
-    def _fields_of(self, extra: str | None) -> dict[str, Any]:
-        return (json.loads(extra) if extra else {}) | self._extra_body
-
-
-def _tools_in(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema of each tool's arguments, by its name. None for a tool that is not a function."""
-    schemas: dict[str, Any] = {}
-    for tool in [*_listed(fields.get("tools")), *_listed(fields.get("functions"))]:
-        match tool:
-            case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
-                schemas[name] = function.get("parameters") or function.get("input_schema") or {}
-            case {"custom": {"name": str(name)}}:
-                schemas[name] = None
-    return schemas
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _calls_fit(reply: Structured, tools: dict[str, Any]) -> bool:
-    for call in reply.calls:
-        unfinished = reply.cut_short and call is reply.calls[-1]
-        if unfinished and not call.arguments:  # even its name may be unfinished
-            continue
-        if call.name not in tools:
-            return False
-        if tools[call.name] is not None and not _fits(call.arguments or "{}", tools[call.name], unfinished):
-            return False
-    return True
-
-
-def _fits(text: str, schema: Any, unfinished: bool) -> bool:
-    try:
-        document = msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return unfinished and text.lstrip()[:1] in '{["'  # or it is empty so far
-    return _validator(json.dumps(schema))(document)
-
-
-@lru_cache(256)
-def _validator(schema_json: str) -> Callable[[Any], bool]:
-    """A schema that cannot be used, such as one that refers to a remote document, says nothing against a reply."""
-    import jsonschema
-    import referencing
-    import referencing.exceptions
-
-    schema = json.loads(schema_json)
-    try:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        kind.check_schema(schema)
-    except (jsonschema.SchemaError, TypeError):
-        return lambda document: True
-    validator = kind(schema, registry=referencing.Registry())  # an empty registry fetches nothing
-
-    def is_valid(document: Any) -> bool:
-        try:
-            return bool(validator.is_valid(document))
-        except (referencing.exceptions.Unresolvable, RecursionError):
-            return True
-
-    return is_valid

@@ -4,52 +4,27 @@ import json
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, repeat
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Final
 
-import msgspec
-
+from replay.wire.events import UNREADABLE, NotAnEvent, SelfReport, Usage
 from replay.wire.failure import StreamError
-from replay.wire.faults import ToolCall
+from replay.wire.schemas import ToolCall
 from replay.wire.sse import EventParser, plain_events
 
-MOST_TOKENS = 2**31 - 1  # the result's columns are int32
-_Event = TypeVar("_Event")
-Count = Annotated[int, msgspec.Meta(ge=0, le=MOST_TOKENS)] | None
-UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
-
 # The ways in which a model ends a reply, in chat's words and in those that servers put in their place.
-_ENDINGS = {
+_ENDINGS: Final = {
     *("stop", "length", "tool_calls", "function_call", "content_filter"),
     *("eos", "eos_token", "stop_sequence", "end_turn", "complete", "max_tokens", "model_length", "tool_use"),
 }
-_GIVEN_UP = {"error", "abort"}  # vLLM and SGLang abort a request that they drop
-_STRAY_TOKENS = 3  # an end token, and a character over several tokens at the very start
+_GIVEN_UP: Final = {"error", "abort"}  # vLLM and SGLang abort a request that they drop
+_STRAY_TOKENS: Final = 3  # an end token, and a character over several tokens at the very start
 
 
-class Usage(msgspec.Struct, gc=False, frozen=True):
-    """The server's counts, meaning the same on every API. None where it gave none."""
-
-    input_tokens: int | None = None  # the whole prompt
-    output_tokens: int | None = None
-    cached_tokens: int | None = None  # a part of the prompt
-    reasoning_tokens: int | None = None  # a part of the output
+_NO_USAGE: Final = Usage()
 
 
-_NO_USAGE = Usage()
-
-
-class SelfReport(msgspec.Struct, gc=False):
-    """What a reply says of how it was served."""
-
-    queue_ns: int | None = None
-    prefill_ns: int | None = None  # from leaving the queue to the first token
-    decode_ns: int | None = None  # from the first token to the last
-    worker: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Decoder:
     """How one API's replies are read.
 
@@ -65,41 +40,42 @@ class Decoder:
     gives_reason: bool = False  # a reply of this API that ends well always says why it ended
 
 
-class _CallSoFar(msgspec.Struct, gc=False):
+@dataclass
+class _CallSoFar:
     id: Any
     name: str
     arguments: bytearray
 
 
-class Reply(msgspec.Struct, eq=False, gc=False):
-    """A streamed reply. As a struct it costs little to make, and its fields little to read."""
+class Reply:
+    """A streamed reply."""
 
     streamed: ClassVar[bool] = True
     generates: ClassVar[bool] = True
 
-    _decoder: Decoder
-    _asked_tokens: int = 0
-    counts_cached: bool = True  # else a 0 for its cached tokens is no count
-    chunk_ns: "array[int]" = msgspec.field(default_factory=partial(array, "q"))  # of each event that held output
-    text: bytearray = msgspec.field(default_factory=bytearray)
-    reasoning_bytes: int = 0  # of `text`, before the answer
-    usage: Usage = _NO_USAGE
-    finish_reason: str | None = None  # in chat's words
-    done: bool = False  # it said that nothing more will come
-    answering: bool = False  # it has given output that is not reasoning
-    first_answer_ns: int = 0
-    calling: bool = False  # it has given a part of a tool call
-    first_call_ns: int = 0
-    self_report: SelfReport | None = None
-    logprobs: list[Any] | None = None  # of each event that had any, as they came
-    kept: Any = None  # the decoder's own, from one event to the next
-    _calls: list[_CallSoFar] | None = None
-    _open_calls: dict[int, _CallSoFar] | None = None  # the latest at each index
-    _first_bytes: int = 0
-    _early_blanks: int = 0  # events with no text before the first that had some
-    _finish_ns: int = 0  # of an event that held the finish reason and no text
-    _blank_ns: list[int] | None = None  # of the other events with no text, after the first that had some
-    _parser: EventParser | None = None  # made for the first chunk that is not plain
+    def __init__(self, decoder: Decoder, asked_tokens: int = 0, counts_cached: bool = True) -> None:
+        self._decoder, self._asked_tokens = decoder, asked_tokens
+        self.counts_cached = counts_cached  # else a 0 for its cached tokens is no count
+        self.chunk_ns = array("q")  # of each event that held output
+        self.text = bytearray()
+        self.reasoning_bytes = 0  # of `text`, before the answer
+        self.usage = _NO_USAGE
+        self.finish_reason: str | None = None  # in chat's words
+        self.done = False  # it said that nothing more will come
+        self.answering = False  # it has given output that is not reasoning
+        self.first_answer_ns = 0
+        self.calling = False  # it has given a part of a tool call
+        self.first_call_ns = 0
+        self.self_report: SelfReport | None = None
+        self.logprobs: list[Any] | None = None  # of each event that had any, as they came
+        self.kept: Any = None  # the decoder's own, from one event to the next
+        self._calls: list[_CallSoFar] | None = None
+        self._open_calls: dict[int, _CallSoFar] | None = None  # the latest at each index
+        self._first_bytes = 0
+        self._early_blanks = 0  # events with no text before the first that had some
+        self._finish_ns = 0  # of an event that held the finish reason and no text
+        self._blank_ns: list[int] | None = None  # of the other events with no text, after the first that had some
+        self._parser: EventParser | None = None  # made for the first chunk that is not plain
 
     @property
     def complete(self) -> bool:
@@ -130,7 +106,7 @@ class Reply(msgspec.Struct, eq=False, gc=False):
         had_output = followed = False
         for data in events:
             followed = had_output
-            if data[:1] != b"{" and (data := data.strip()) in (b"[DONE]", b""):
+            if not data.startswith(b"{") and (data := data.strip()) in (b"[DONE]", b""):
                 self.done |= data != b""
             elif output := take(self, data):
                 had_output = True
@@ -177,7 +153,7 @@ class Reply(msgspec.Struct, eq=False, gc=False):
         try:
             if self._parser:
                 self.feed(b"\n\n", at_ns)  # some servers leave out the last blank line
-        except _NotAnEvent:
+        except NotAnEvent:
             if not self.complete:
                 raise
         if self._blank_ns:
@@ -257,31 +233,6 @@ def _decoded(text: bytearray) -> str:
         return text.decode("utf-8", "surrogatepass").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-class _NotAnEvent(StreamError):
-    pass
-
-
 def byte_length(text: str) -> int:
     """As a reply's `text` holds it."""
     return len(text.encode("utf-8", "surrogatepass"))
-
-
-def decode(data: bytes, kind: type[_Event]) -> _Event:
-    """Also takes what msgspec refuses but servers send: broken UTF-8, half a surrogate pair, a count of -1."""
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except UNREADABLE:
-        pass
-    try:
-        return msgspec.convert(json.loads(data.decode(errors="replace"), object_hook=_without_false_counts), kind)
-    except UNREADABLE:
-        raise _NotAnEvent("the server sent something other than this API's JSON", data) from None
-
-
-def _without_false_counts(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, value in fields.items():
-        if name.endswith("_tokens"):
-            fields[name] = int(value) if type(value) in (int, float) and 0 <= value <= MOST_TOKENS else None
-        elif name.endswith("_tokens_details") and not isinstance(value, dict):
-            fields[name] = None
-    return fields

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from replay.wire.reply import Reply, SelfReport
+from replay.wire.events import SelfReport
+from replay.wire.reply import Reply
 
 _LONGEST_MS = 1e9  # 11 days
 _LONGEST_NAME = 200

@@ -5,17 +5,17 @@ import re
 
 from replay.wire.failure import StreamError
 
-MAX_EVENT_BYTES = 16 << 20
-_KEPT_STRAY_BYTES = 8192
+MAX_EVENT_BYTES = 16 << 20  # above a whole reply of a million tokens
+_KEPT_STRAY_BYTES = 8192  # enough for an error's message
 _BOM = b"\xef\xbb\xbf"
 _NAMED_EVENT = re.compile(rb"^event: (?!\s*error).*\ndata: (.*)\n\n", re.MULTILINE)
 
 
 def plain_events(chunk: bytes) -> list[bytes] | None:
     """Its events, if it is whole events of one `data: ` line each, all named or none, as nearly all chunks are."""
-    if chunk[-2:] != b"\n\n" or 13 in chunk:  # a carriage return
+    if not chunk.endswith(b"\n\n") or 13 in chunk:  # a carriage return
         return None
-    if chunk[:6] == b"data: ":
+    if chunk.startswith(b"data: "):
         events = chunk[6:-2].split(b"\n\ndata: ")
         return None if 10 in b"".join(events) else events
     between_and_within = _NAMED_EVENT.split(chunk)

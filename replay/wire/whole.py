@@ -3,11 +3,12 @@
 import re
 from typing import ClassVar
 
+from replay.wire.events import Usage
 from replay.wire.failure import StreamError
-from replay.wire.reply import Reply, Usage
+from replay.wire.reply import Reply
 from replay.wire.sse import MAX_EVENT_BYTES
 
-_END_BYTES = 4096
+_END_BYTES = 4096  # holds the fields before and after the list
 _RESULTS = re.compile(rb'(?:^|"(?:data|results)"\s*:)\s*\[\s*\{')
 _USAGE = re.compile(rb'"usage"\s*:\s*\{([^{}]*(?:\{[^{}]*\}[^{}]*)?)')
 _COUNTS = [re.compile(rb'"%b_tokens"\s*:\s*([1-9]\d{0,8})\b' % name) for name in (b"prompt", b"total")]

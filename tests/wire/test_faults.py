@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from replay.wire.faults import SchemaChecker, Structured, ToolCall, loops, text_fault
+from replay.wire.faults import loops, text_fault
+from replay.wire.schemas import SchemaChecker, Structured, ToolCall
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]}

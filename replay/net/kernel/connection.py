@@ -7,14 +7,15 @@ import select
 import socket
 import ssl
 from time import monotonic_ns
-from typing import Any
+from typing import Any, Final
 
 from replay.net.kernel.response import Response
 from replay.net.kernel.stamps import ANCILLARY_BYTES, NO_STAMP, Read, Stamps, ask_for_stamps
+from replay.net.origin import Closed, Ended
 from replay.net.transport import PROOF_OF_KEEP_ALIVE_NS, Exchange
 
-_READ_BYTES = 1 << 16
-_MID_STREAM = b"\n\n\r\n"  # a blank line and the end of its chunk, which is never the end of a chunked response
+_READ_BYTES: Final = 1 << 16  # far more than an event, so that one read empties the socket
+_MID_STREAM: Final = b"\n\n\r\n"  # a blank line and the end of its chunk, which is never the end of a chunked response
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -22,15 +23,13 @@ Address = tuple[socket.AddressFamily, Any]
 class ConnectionState(enum.IntEnum):
     """The pool says what each means."""
 
-    OPENING, FRESH, BUSY, DRAINING, ON_TRIAL, IDLE, CLOSED = range(7)
-
-
-class Closed(OSError):
-    """The connection is of no more use."""
-
-
-class Ended(Closed):
-    """The server closed it in good order."""
+    OPENING = 0
+    FRESH = 1
+    BUSY = 2
+    DRAINING = 3
+    ON_TRIAL = 4
+    IDLE = 5
+    CLOSED = 6
 
 
 class Connection:
@@ -65,9 +64,8 @@ class Connection:
     def closed_soon_after_use(self) -> bool:
         """Whether its loss now shows that the server does not keep connections open."""
         unanswered = self.state is ConnectionState.BUSY and self.reused and not self.response.status
-        return (
-            self.state is ConnectionState.IDLE or unanswered
-        ) and monotonic_ns() - self.since_ns < PROOF_OF_KEEP_ALIVE_NS
+        is_soon = monotonic_ns() - self.since_ns < PROOF_OF_KEEP_ALIVE_NS
+        return is_soon and (self.state is ConnectionState.IDLE or unanswered)
 
     def is_alive(self) -> bool:
         """Of one that carries nothing: the server may have closed it since the last look."""
@@ -101,7 +99,7 @@ class Connection:
         data = bytes(self.unwritten) + self._tls.encrypt(exchange.request) if self._tls else exchange.request
         self.exchange, self.reused, exchange.request = exchange, self.response.complete, b""
         self.response.reset()
-        send = self.socket.send
+        send = self.socket.send  # looked up before the time is read
         exchange.sent_ns = monotonic_ns()
         try:
             written = send(data)
@@ -136,7 +134,9 @@ class Connection:
             return False
         self.unparsed.append((data, ancillary[0][2] if ancillary else NO_STAMP, empty_ns, now_ns))
         exchange = self.exchange
-        return not (self.streaming and exchange and data.endswith(_MID_STREAM) and data.find(exchange.end_mark) < 0)
+        if not self.streaming or exchange is None:
+            return True
+        return not data.endswith(_MID_STREAM) or data.find(exchange.end_mark) >= 0
 
     def parse(self, stamps: Stamps) -> None:
         """Passes the reads to the exchange.

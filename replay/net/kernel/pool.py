@@ -18,6 +18,7 @@ import socket
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from time import monotonic_ns
+from typing import Final
 from urllib.parse import urlsplit
 
 from replay.errors import ReplayError
@@ -26,19 +27,18 @@ from replay.net.kernel.readiness import Sockets
 from replay.net.origin import Origin, why_unreachable
 from replay.net.transport import LINGER_NS, MOST_IDLE_NS, PROOF_OF_KEEP_ALIVE_NS, Exchange
 
-_LIFETIME_NS = {
+_LIFETIME_NS: Final = {
     ConnectionState.FRESH: 2 * MOST_IDLE_NS,
     ConnectionState.DRAINING: LINGER_NS,
     ConnectionState.IDLE: MOST_IDLE_NS,
 }
-_FRESH, _BUSY, _IDLE = (
-    ConnectionState.FRESH,
-    ConnectionState.BUSY,
-    ConnectionState.IDLE,
-)  # for speed: an enum is slow to look in
-_LEAST_LEAD_NS = 50_000_000
-_NEXT_ADDRESS_NS = 300_000_000
-_BUSY_NS, _JUST_SEEN_NS = 1_000_000, 20_000_000  # since the pool was last used, and a connection last read
+_FRESH: Final = ConnectionState.FRESH  # for speed: an enum is slow to look in
+_BUSY: Final = ConnectionState.BUSY
+_IDLE: Final = ConnectionState.IDLE
+_LEAST_LEAD_NS: Final = 50_000_000  # connecting begins this early: several rounds of the shard's idle tasks
+_NEXT_ADDRESS_NS: Final = 300_000_000  # a silent address gets this long, much as browsers give it
+_BUSY_NS: Final = 1_000_000  # a pool that was used this recently is busy
+_JUST_SEEN_NS: Final = 20_000_000  # a connection that was read this recently is taken to be open
 
 
 class Pool:
@@ -48,12 +48,10 @@ class Pool:
         self._addresses = _resolve(self._host, parts.port or (443 if self._tls else 80))
         self._live = deque(self._addresses)  # those that have not failed, which take turns
         self._number, self._sockets, self._end = number, sockets, end
-        self._in: list[OrderedDict[Connection, None]] = [
-            OrderedDict() for _ in ConnectionState
-        ]  # by state, the oldest first
-        self.opening, self._fresh, self._idle = (
-            self._in[state] for state in (ConnectionState.OPENING, ConnectionState.FRESH, ConnectionState.IDLE)
-        )
+        # By state, the oldest first.
+        self._in: list[OrderedDict[Connection, None]] = [OrderedDict() for _ in ConnectionState]
+        self.opening = self._in[ConnectionState.OPENING]
+        self._fresh, self._idle = self._in[_FRESH], self._in[_IDLE]
         self.waiting: OrderedDict[Exchange, int] = OrderedDict()  # for a connection, and since when
         self._keeps_alive = False
         self._handshake_ns = self._taken_ns = self._no_spares_until_ns = 0
@@ -134,10 +132,8 @@ class Pool:
             if expired := self._older_than(state, now_ns - lifetime_ns):
                 self.close(expired)
                 return True
-        silent = (
-            self._older_than(ConnectionState.OPENING, now_ns - _NEXT_ADDRESS_NS) if len(self._addresses) > 1 else None
-        )
-        if silent and not silent.connected and list(self._live) != [silent.address]:
+        silent = self._older_than(ConnectionState.OPENING, now_ns - _NEXT_ADDRESS_NS)
+        if silent and len(self._addresses) > 1 and not silent.connected and list(self._live) != [silent.address]:
             self.lose(silent, TimeoutError("no answer"))
             return True
         spare = len(self._idle) + len(self._fresh) + len(self.opening) - len(self.waiting)

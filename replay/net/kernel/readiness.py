@@ -2,11 +2,12 @@
 
 import select
 from time import monotonic_ns
+from typing import Final
 
 from replay.net.kernel.connection import Connection
 
-_MOST_EVENTS = 32  # so that one look is brief however many sockets are ready
-_SELECT_LIMIT = 1024
+_MOST_EVENTS: Final = 32  # so that one look is brief however many sockets are ready
+_SELECT_LIMIT: Final = 1024  # FD_SETSIZE
 
 
 class _Epoll:

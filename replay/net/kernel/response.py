@@ -1,14 +1,17 @@
 """HTTP/1.1 responses, one after another on a connection, through httptools."""
 
 import re
+from typing import Final
 
 import httptools
 
-_MOST_HEAD_BYTES = 1 << 20
-_FINAL_HEAD = re.compile(rb"HTTP/1\.\d [2-9].*?\r\n\r\n", re.DOTALL)  # not that of a 100 Continue
+_MOST_HEAD_BYTES: Final = 1 << 20  # far above what servers and gateways allow
+_FINAL_HEAD: Final = re.compile(rb"HTTP/1\.\d [2-9].*?\r\n\r\n", re.DOTALL)  # not that of a 100 Continue
 
 
 class Response:
+    __deletable__ = ("_parser",)  # for mypyc
+
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append

@@ -6,13 +6,14 @@ import struct
 import time
 from collections.abc import Callable
 from time import monotonic_ns
+from typing import Final
 
-_SO_TIMESTAMPNS = 35  # Linux; the socket module does not name it
-_TIMESPEC = struct.Struct("@ll")
-ANCILLARY_BYTES = socket.CMSG_SPACE(_TIMESPEC.size)
-_STEP_NS = 20_000  # a smaller change of the offset is noise in measuring it
-_SHOWN_WITHIN_NS = 1_000_000
-NO_STAMP = bytes(_TIMESPEC.size)
+_SO_TIMESTAMPNS: Final = 35  # Linux; the socket module does not name it
+_TIMESPEC: Final = struct.Struct("@ll")
+ANCILLARY_BYTES: Final = socket.CMSG_SPACE(_TIMESPEC.size)
+_STEP_NS: Final = 20_000  # a smaller change of the offset is noise in measuring it
+_SHOWN_WITHIN_NS: Final = 1_000_000  # a packet may be stamped this long before its socket shows it
+NO_STAMP: Final = bytes(_TIMESPEC.size)
 
 # The bytes, the kernel's stamp, when the socket was last known to be empty before them, and when they were read.
 Read = tuple[bytes, bytes, int, int]

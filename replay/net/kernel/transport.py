@@ -9,19 +9,21 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic_ns
+from typing import Final
 
-from replay.net.kernel.connection import Connection, ConnectionState, Ended
+from replay.net.kernel.connection import Connection, ConnectionState
 from replay.net.kernel.pool import Pool
 from replay.net.kernel.readiness import Sockets
 from replay.net.kernel.stamps import Stamps, ask_for_stamps
-from replay.net.origin import Origin, describe
+from replay.net.origin import Ended, Origin, describe
 from replay.net.transport import LONGEST_SLEEP_NS, Exchange
 
-_SPIN_NS = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
-_ONE_READ_NS = 15_000  # no read begins this close to a send
-_PARSE_AFTER_NS = 200_000_000  # a stream's reads parse several times faster together than one by one
-_NEVER = 2**62
-_OPENING, _CLOSED = ConnectionState.OPENING, ConnectionState.CLOSED
+_SPIN_NS: Final = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
+_ONE_READ_NS: Final = 15_000  # no read begins this close to a send
+_PARSE_AFTER_NS: Final = 200_000_000  # a stream's reads parse several times faster together than one by one
+_NEVER: Final = 2**62
+_OPENING: Final = ConnectionState.OPENING
+_CLOSED: Final = ConnectionState.CLOSED
 
 
 class KernelTransport:
@@ -80,7 +82,8 @@ class KernelTransport:
             return sleep_ns <= 0
         until_ns = send_ns - _ONE_READ_NS
         while ready and monotonic_ns() < until_ns:
-            self._serve(*ready.popleft())
+            connection, empty_ns = ready.popleft()
+            self._serve(connection, empty_ns)
         if urgent:
             self._stamps.watch_for_step()
         while urgent and monotonic_ns() < until_ns:

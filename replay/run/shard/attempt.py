@@ -14,10 +14,8 @@ TTFT 100 ms, and an SLO, which counts from when it was due, sees 500 ms.
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from replay.run.shard.call import HttpCall
-from replay.run.shard.messages import Habits
+from replay.run.shard.messages import Habits, PlannedRow
 from replay.run.shard.retries import Advice, backoff_s
 from replay.trace.outcome import CancelReason, Record, Status
 from replay.wire import Reply
@@ -26,14 +24,17 @@ _SOUND = (None, Status.OK)
 
 
 class Attempt(HttpCall):
-    habits: Habits = Habits()
-    new_reply: Callable[[], Reply] = None  # type: ignore[assignment]  # set with `request`
-    kept_request: bytes = b""  # for the next attempt; a transport lets go of `request`
-    first_sent_ns: int = 0  # of the first attempt, in the later ones
-    retry_causes: tuple[str, ...] = ()  # how each earlier attempt ended
-    advice: Advice = Advice()
-    cancel_reason: CancelReason | None = None
-    is_last: bool = False  # the shard has decided not to try again
+    new_reply: Callable[[], Reply]  # set with `request`
+
+    def __init__(self, row: PlannedRow, rank: int, habits: Habits) -> None:
+        super().__init__(row, rank)
+        self.habits = habits
+        self.kept_request = b""  # for the next attempt; a transport lets go of `request`
+        self.first_sent_ns = 0  # of the first attempt, in the later ones
+        self.retry_causes: tuple[str, ...] = ()  # how each earlier attempt ended
+        self.advice = Advice()
+        self.cancel_reason: CancelReason | None = None
+        self.is_last = False  # the shard has decided not to try again
 
     def equip(self, new_reply: Callable[[], Reply]) -> None:
         """Once its request is built."""
@@ -84,23 +85,13 @@ class Attempt(HttpCall):
     def again(self, released_ns: int) -> "Attempt":
         """The next attempt, which is due then."""
         cause = self.http_status if self.status is Status.HTTP_ERROR else self.cancel_reason or self.status
-        attempt = Attempt(
-            self.row,
-            self.scheduled_ns,
-            released_ns,
-            prompt=self.prompt,
-            live=self.live,
-            origin=self.origin,
-            end_mark=self.end_mark,
-            reply=self.new_reply(),
-            constraints=self.constraints,
-            replica_header=self.replica_header,
-            habits=self.habits,
-            new_reply=self.new_reply,
-            kept_request=self.kept_request,
-            first_sent_ns=self.first_sent_ns or self.sent_ns or self.began_ns,
-            retry_causes=(*self.retry_causes, str(cause)),
-        )
+        attempt = Attempt(self.row, self.rank, self.habits)
+        attempt.scheduled_ns, attempt.released_ns = self.scheduled_ns, released_ns
+        attempt.prompt, attempt.live, attempt.constraints = self.prompt, self.live, self.constraints
+        attempt.origin, attempt.end_mark, attempt.replica_header = self.origin, self.end_mark, self.replica_header
+        attempt.kept_request, attempt.new_reply, attempt.reply = self.kept_request, self.new_reply, self.new_reply()
+        attempt.first_sent_ns = self.first_sent_ns or self.sent_ns or self.began_ns
+        attempt.retry_causes = (*self.retry_causes, str(cause))
         attempt._count_in_head()
         return attempt
 
@@ -109,11 +100,12 @@ class Attempt(HttpCall):
         self.status, self.cause, self.said, self.end_ns = Status.INTERRUPTED, cause, b"", at_ns
         self.cancel_reason, self.is_last = None, True
 
+    def is_over(self) -> bool:
+        return self.status is Status.OK or self.is_last
+
     def record(self, start_ns: int, scrub: Callable[[str], str], save_text: bool, url: str | None) -> Record:
-        if self.status not in _SOUND and not self.is_last:  # the request is not over, only this try at it
-            return replace(self, status=None, cancel_reason=None).record(start_ns, scrub, save_text, url)
         record = super().record(start_ns, scrub, save_text, url)
-        if self.cancel_reason:
+        if self.cancel_reason and self.is_over():
             record.error, record.cancel_reason = None, self.cancel_reason
         if self.retry_causes:
             record.attempts, record.retry_causes = len(self.retry_causes) + 1, list(self.retry_causes)

@@ -2,46 +2,52 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Final
 
 from xxhash import xxh3_128_hexdigest
 
+from replay.net import Exchange
 from replay.run.shard.history import LiveTurn
+from replay.run.shard.messages import PlannedRow
 from replay.run.shard.prompt import Prompt
 from replay.run.shard.schedule import Job
 from replay.secrets import without_echo
 from replay.trace.outcome import Record, Status
 from replay.wire import NO_CONSTRAINTS, Constraints, Reply, StreamError, Structured, message_in, text_fault, tokens_in
 
-_ERROR_BODY_BYTES = 1 << 16
-_MESSAGE_CHARACTERS = 1000
-_NAME_CHARACTERS = 200
-_OK = Status.OK
+_ERROR_BODY_BYTES: Final = 1 << 16  # holds any real error, and ends an endless one
+_MESSAGE_CHARACTERS: Final = 1000  # of an error, as it is stored in every failed row
+_NAME_CHARACTERS: Final = 200  # of a replica's name, likewise
+_OK: Final = Status.OK
 
 
-class HttpCall(Job):
-    """An `Exchange`. `scheduled_ns` and `released_ns` count from the start of the run; other times are monotonic."""
+class HttpCall(Job, Exchange):
+    """`scheduled_ns` and `released_ns` count from the start of the run; other times are monotonic."""
 
-    rank: int = 0  # among the rows that its shard has read
-    prompt: Prompt | None = None  # in a compact trace
-    live: LiveTurn | None = None  # with live history
-    origin: int = 0
-    request: bytes = b""
-    end_mark: bytes = b""
-    reply: Reply = None  # type: ignore[assignment]  # set with `request`
-    constraints: Constraints = NO_CONSTRAINTS
-    replica_header: str | None = None
-    replica: str | None = None  # that header's value
-    began_ns: int = 0  # when it was given to the transport
-    connect_ns: int = 0
-    sent_ns: int = 0
-    end_ns: int = 0
-    stamp_error_ns: int = 0
-    http_status: int = 0
-    status: Status | None = None  # set once, with `end_ns`
-    hangs_up: bool = False
-    recorded: bool = False  # the journal knows how it ended
-    cause: str = ""
-    said: bytes = b""  # the server's own words about a failure
+    reply: Reply  # set with `request`
+
+    def __init__(self, row: PlannedRow, rank: int = 0) -> None:
+        super().__init__(row)
+        self.rank = rank  # among the rows that its shard has read
+        self.prompt: Prompt | None = None  # in a compact trace
+        self.live: LiveTurn | None = None  # with live history
+        self.origin = 0
+        self.request = b""
+        self.end_mark = b""
+        self.constraints: Constraints = NO_CONSTRAINTS
+        self.replica_header: str | None = None
+        self.replica: str | None = None  # that header's value
+        self.began_ns = 0  # when it was given to the transport
+        self.connect_ns = 0
+        self.sent_ns = 0
+        self.end_ns = 0
+        self.stamp_error_ns = 0
+        self.http_status = 0
+        self.status: Status | None = None  # set once, with `end_ns`
+        self.hangs_up = False
+        self.recorded = False  # the journal knows how it ended
+        self.cause = ""
+        self.said = b""  # the server's own words about a failure
 
     @property
     def streaming(self) -> bool:
@@ -62,7 +68,9 @@ class HttpCall(Job):
     def receive(self, body: bytes, at_ns: int, earliest_ns: int, exact: bool) -> None:
         if self.http_status != 200:
             self.said += body
-            return self.finish(at_ns) if len(self.said) > _ERROR_BODY_BYTES else None
+            if len(self.said) > _ERROR_BODY_BYTES:
+                self.finish(at_ns)
+            return
         try:
             followed = self.reply.feed(body, at_ns)
         except StreamError as error:
@@ -118,11 +126,10 @@ class HttpCall(Job):
 
     def record(self, start_ns: int, scrub: Callable[[str], str], save_text: bool, url: str | None) -> Record:
         """The outcome; while it is in flight, what is to stand if nothing more is ever heard."""
-        # All of its delay but what the server made it wait for a connection is the client's own, and so is lag.
-        sent_ns = self.sent_ns - start_ns if self.sent_ns else None
-        started_ns = self.began_ns - start_ns if sent_ns is None else sent_ns - self.connect_ns
-        if not (status := self.status):
-            times = self.scheduled_ns, self.released_ns, started_ns, sent_ns
+        status = self.status
+        if status is None or not self.is_over():
+            sent_ns = self.sent_ns - start_ns if self.sent_ns else None
+            times = self.scheduled_ns, self.released_ns, self._started_ns() - start_ns, sent_ns
             return Record(Status.INTERRUPTED, "in flight when the client died", *times, url=url)
         reply, usage, ok = self.reply, self.reply.usage, status is _OK
         offers_tools, has_grammar = self.constraints
@@ -133,8 +140,8 @@ class HttpCall(Job):
             None if ok else self.error(scrub),
             self.scheduled_ns,
             self.released_ns,
-            started_ns,
-            sent_ns,
+            self._started_ns() - start_ns,
+            self.sent_ns - start_ns if self.sent_ns else None,
             chunks[0] if chunks else None,
             last_ns - start_ns if last_ns else None,
             chunks,
@@ -159,6 +166,14 @@ class HttpCall(Job):
         if ok and text is not None and reply.generates:
             self._check_reply(record, text)
         return record
+
+    def is_over(self) -> bool:
+        """Whether its request is, and not only this try at it."""
+        return self.status is not None
+
+    def _started_ns(self) -> int:
+        """All of its delay but what the server made it wait for a connection is the client's own, and so is lag."""
+        return self.sent_ns - self.connect_ns if self.sent_ns else self.began_ns
 
     def _check_reply(self, record: Record, text: str) -> None:
         reply = self.reply

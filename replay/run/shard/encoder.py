@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import msgspec
 
@@ -15,8 +15,8 @@ from replay.trace.request_ids import LOW_64_BITS, label_of, traceparent_format
 from replay.trace.rows import Message, Request
 from replay.wire import Api, BodyOptions, Constraints, api_of, constraints_of, encode_body
 
-_GAP = "\ufdd0gap\ufdd1"
-_NOTHING = "%.0r"  # a format that takes its value, and shows none of it
+_GAP: Final = "\ufdd0gap\ufdd1"
+_NOTHING: Final = "%.0r"  # a format that takes its value, and shows none of it
 _json = msgspec.json.Encoder().encode
 
 
@@ -38,9 +38,12 @@ class Encoder:
         self._envelope, self._around = lru_cache(256)(self._new_envelope), lru_cache(4096)(self._body_around)
 
     def call_for(self, row: PlannedRow, rank: int) -> HttpCall:
-        plan, turn, call = self._plan, row.turn, HttpCall(row, rank=rank)
-        if (habits := plan.habits) and (row.leave or habits.patience_ns or habits.retry) and not (turn and turn.phase):
-            call = Attempt(row, rank=rank, habits=habits)
+        plan, turn = self._plan, row.turn
+        habits = plan.habits
+        if habits and (row.leave or habits.patience_ns or habits.retry) and not (turn and turn.phase):
+            call: HttpCall = Attempt(row, rank, habits)
+        else:
+            call = HttpCall(row, rank)
         if not (turn and (plan.compact or plan.live_history)):
             return call
         turns = self._arriving.setdefault(row.conversation, {})
@@ -121,7 +124,8 @@ class Encoder:
         return _Envelope(api, options, head, constraints, self._salts_of_text(pass_number))
 
     def _salts_of_text(self, pass_number: int) -> list[Callable[[str], str]] | None:
-        plan, salts = self._plan, list[Callable[[str], str]]()
+        plan = self._plan
+        salts: list[Callable[[str], str]] = []
         if pass_number > 0 and plan.copier:
             if not (salt := plan.copier.plain_salt(pass_number)):
                 return None

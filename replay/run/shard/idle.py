@@ -22,9 +22,9 @@ def do_idle_tasks(tasks: list[IdleTask], next_send_ns: Callable[[], int], just_s
     again_ns = send_ns  # a task that does not fit waits for the gap after that send
     for task in tasks:
         if now_ns >= task.due_ns:
-            if now_ns + task.cost_ns + _MARGIN_NS > send_ns and not (
-                just_sent and now_ns > task.due_ns + task.patience_ns
-            ):
+            fits = now_ns + task.cost_ns + _MARGIN_NS <= send_ns
+            has_waited_too_long = now_ns > task.due_ns + task.patience_ns
+            if not (fits or (just_sent and has_waited_too_long)):
                 continue
             more = task.step()
             began_ns, now_ns, send_ns = now_ns, monotonic_ns(), next_send_ns()

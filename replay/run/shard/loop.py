@@ -29,7 +29,7 @@ from replay.trace.outcome import CancelReason, Status, Stop, StopReason
 _MS = 1_000_000
 _SENDS_IN_A_ROW = 128  # then a few replies are read
 _CONNECT_NS = 3000 * _MS  # the start waits this long at most for the first requests' connections
-_SYNC_NS = _MS // 10
+_SYNC_NS = _MS // 10  # between two looks for a shared slot, each of which is a system call
 _LAST_RETRY_NS = 10_000 * _MS  # after the duration: an SDK's own backoff fits in this, and a long Retry-After does not
 _REPORT_NS, _IDLE_REPORT_NS = 20 * _MS, 2 * _MS  # an idle shard may hear at any moment that its schedule moves ahead
 
@@ -63,6 +63,8 @@ def replay_shard(plan: Plan, link: Link) -> None:
 
 
 class _Shard:
+    __deletable__ = ("_reporting",)  # for mypyc
+
     def __init__(self, plan: Plan, link: Link, transport: Transport) -> None:
         self._plan, self._link, self._transport = plan, link, transport
         kind = SharedSchedule if plan.shared else Schedule
@@ -161,12 +163,12 @@ class _Shard:
         return self._next_send_ns()
 
     def _send(self, calls: list[HttpCall]) -> None:
-        encoder, send, now_ns = self._read_ahead.encoder, self._transport.send, monotonic_ns()
+        encoder, now_ns = self._read_ahead.encoder, monotonic_ns()
         for call in calls:
             if not call.request:
                 encoder.build(call)
             call.began_ns, size = now_ns, len(call.request)
-            send(call)
+            self._transport.send(call)
             encoder.held_bytes -= size
             self._in_flight[call] = None
         encoder.held -= len(calls)
@@ -190,7 +192,7 @@ class _Shard:
     def _collect(self) -> None:
         ended, ok, outages, is_priming = self._transport.ended, Status.OK, self._outages, self._start_ns == NEVER
         while ended:
-            call = ended.popleft()
+            call: HttpCall = ended.popleft()
             del self._in_flight[call]
             if call.row.position < 0:
                 self._end_warm_up(call)

@@ -44,9 +44,8 @@ class Route:
         target = self.target
         own_host = {} if "host" in map(str.lower, target.headers) else {"Host": target.authority}
         lines = [f"{name}: {value}\r\n" for name, value in _laid_over(own_host | target.headers, tenants, api).items()]
-        path = (
-            target.path_outside_api(api.path) if engine.own_rerank and api.name == "rerank" else target.path(api.path)
-        )
+        is_outside_api = engine.own_rerank and api.name == "rerank"
+        path = target.path_outside_api(api.path) if is_outside_api else target.path(api.path)
         return f"POST {path} HTTP/1.1\r\n{''.join(lines)}X-Request-Id: ".encode()
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
 from replay.run.shard.call import HttpCall
 from replay.run.shard.encoder import Encoder
@@ -10,11 +11,13 @@ from replay.run.shard.priming import Priming
 from replay.run.shard.schedule import NEVER, Schedule, SharedSchedule
 from replay.trace.outcome import Phase
 
-_AHEAD_ROWS = 512  # beyond the slots, are always read ahead of the last that was sent,
-_AHEAD_NS = 1_000_000_000  # and so are those due within this time,
-_MOST_ROWS, _MOST_BYTES = 20_000, 48 << 20  # as far as these allow
-_STEP_CALLS, _STEP_BYTES = 16, 128 << 10  # are built between two sends; more, to keep up with them
-_PASSED_OVER = "the loop passed over it, since its replica had fallen far behind the others"
+_AHEAD_ROWS: Final = 512  # beyond the slots, are always read ahead of the last that was sent,
+_AHEAD_NS: Final = 1_000_000_000  # and so are those due within this time,
+_MOST_ROWS: Final = 20_000  # as far as this
+_MOST_BYTES: Final = 48 << 20  # and this allow, which bound a shard's memory
+_STEP_CALLS: Final = 16  # are built between two sends, or more to keep up with them,
+_STEP_BYTES: Final = 128 << 10  # but no more than this, so that a step is brief
+_PASSED_OVER: Final = "the loop passed over it, since its replica had fallen far behind the others"
 
 
 class ReadAhead:
@@ -62,11 +65,14 @@ class ReadAhead:
         if row_batch.rows:
             self._ahead.append((self._rows, self._bytes))
             self._bytes, self._to_ns = self._bytes + row_batch.size, row_batch.to_ns
-            call_for = self.encoder.call_for
-            add = self._sort if self._plan.pass_rows else self._schedule.add
-            for rank, row in enumerate(row_batch.rows, self._rows + 1):
-                add(call_for(row, rank))
-            self._rows += len(row_batch.rows)
+            loops = self._plan.pass_rows > 0
+            for row in row_batch.rows:
+                self._rows += 1
+                call = self.encoder.call_for(row, self._rows)
+                if loops:
+                    self._sort(call)
+                else:
+                    self._schedule.add(call)
         return bool(row_batch.rows)
 
     def build_some(self) -> bool:
@@ -76,9 +82,12 @@ class ReadAhead:
         sent_since, self._built_at = self.reached - self._built_at, self.reached
         for _ in range(_STEP_CALLS + min(sent_since, _AHEAD_ROWS)):
             has_room = encoder.held_bytes < _MOST_BYTES or encoder.held < (self._plan.slots or 0)
-            if not (calls := next_turns or (has_room and openers)):
+            if next_turns:
+                call = next_turns.popleft()
+            elif has_room and openers:
+                call = openers.popleft()
+            else:
                 return False
-            call = calls.popleft()
             if call.live and not call.live.can_be_built:
                 continue  # the schedule offers it again when that reply has come
             if not (call.request or call.began_ns or call.waits < 0):

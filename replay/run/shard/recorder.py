@@ -1,15 +1,16 @@
 """A shard's bookkeeping: turns calls into journal frames, and into news for those who watch."""
 
 from collections import deque
-from collections.abc import Sequence
 from time import monotonic_ns, thread_time_ns
+from typing import Final
 
 from replay.run.shard.call import HttpCall
 from replay.run.shard.messages import Plan, TokenCounts, Update
 from replay.trace.journal import Kind, frame
 from replay.trace.outcome import Record, Status
 
-_RECORD, _INTERRUPTED = Kind.RECORD, Status.INTERRUPTED
+_RECORD: Final = Kind.RECORD
+_INTERRUPTED: Final = Status.INTERRUPTED
 
 
 class Recorder:
@@ -17,9 +18,9 @@ class Recorder:
         self.unwritten: deque[HttpCall] = deque()  # calls that have ended, or have been in flight for a while
         self.spun_ns = 0  # CPU time spent only on being awake for a send, which a busier shard would use for work
         self._scrub, self._save_text = plan.scrub, plan.save_text
-        self._urls: Sequence[str | None] = (
-            [each.route.target.shown for each in plan.replicas] if len(plan.replicas) > 1 else [None]
-        )
+        self._urls: list[str | None] = [None]  # only a fleet's rows name their server
+        if len(plan.replicas) > 1:
+            self._urls = [each.route.target.shown for each in plan.replicas]
         self._frames: list[bytes] = []
         self._news = Update()
         self._unmeasured = TokenCounts()
@@ -28,13 +29,13 @@ class Recorder:
 
     def write_some(self, start_ns: int) -> bool:
         """True while calls are left. A backlog is worked off in longer steps."""
-        news, calls, keep = self._news, self.unwritten, self._frames.append
+        news, calls = self._news, self.unwritten
         for _ in range(min(len(calls), 4 + len(calls) // 4)):
             call = calls.popleft()
             if call.recorded:
                 continue
             record = call.record(start_ns, self._scrub, self._save_text, self._urls[call.origin])
-            keep(frame(_RECORD, record, call.row.position))
+            self._frames.append(frame(_RECORD, record, call.row.position))
             if record.status is not _INTERRUPTED and call.scheduled_ns >= 0:  # a primer's is before the start
                 call.recorded = True
                 news.finished += 1

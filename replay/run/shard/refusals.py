@@ -10,7 +10,7 @@ from replay.run.shard.call import HttpCall
 from replay.trace.outcome import Status, Stop, StopReason
 from replay.wire import message_in
 
-_FIRST = 10
+_FIRST = 10  # so many refusals in a row are a mistake in the set-up, and not chance
 
 _ECHOED_BODY = re.compile(r"""["']input["']: *[{\[].*""", re.S)  # pydantic repeats the request, with all its fields
 _TOO_LONG = r"(?i)context.(length|size|window)|a context of|too long|max.model.len|tokens.*must be <=|than \d+ tokens"

@@ -8,21 +8,20 @@ slot, and holds that until its last turn has ended. Under a cap, a slot holds on
 
 from collections import defaultdict, deque
 from heapq import heappop, heappush
-from typing import Generic, TypeVar
-
-import msgspec
+from typing import Final, Generic, TypeVar
 
 from replay.run.shard.messages import NO_REPLICA, PlannedRow, Slot
 
-NEVER = 2**62
-_START = -1  # stands for the start of a conversation, among the positions that a turn waits for
+NEVER: Final = 2**62
+_START: Final = -1  # stands for the start of a conversation, among the positions that a turn waits for
 
 
-class Job(msgspec.Struct, eq=False, gc=False):
-    row: PlannedRow
-    scheduled_ns: int = 0  # when it is due
-    released_ns: int = 0  # and also has a slot
-    waits: int = 0  # for so many turns; negative once it is skipped
+class Job:
+    def __init__(self, row: PlannedRow) -> None:
+        self.row = row
+        self.scheduled_ns = 0  # when it is due
+        self.released_ns = 0  # and also has a slot
+        self.waits = 0  # for so many turns; negative once it is skipped
 
 
 J = TypeVar("J", bound=Job)
@@ -66,12 +65,13 @@ class Schedule(Generic[J]):
             self.openers.append(job)
             return self._line_up(job) if self._closed else self._queue(job, row.arrival_ns)
         conversation = self._conversations.get(row.conversation)
-        if is_first := conversation is None:
+        is_first = conversation is None
+        if conversation is None:
             conversation = self._conversations[row.conversation] = _Conversation(turn.of)
-        assert conversation
         job.scheduled_ns = 0 if self._closed else row.arrival_ns
-        if why := next(filter(None, map(conversation.failures.get, turn.after)), None):
-            return self._skip(conversation, [job], why)
+        for position in turn.after:
+            if why := conversation.failures.get(position):
+                return self._skip(conversation, [job], why)
         for position in turn.after or ([_START] if self._closed else []):
             if position in conversation.ends:
                 job.scheduled_ns = max(job.scheduled_ns, conversation.ends[position] + turn.think_ns)
@@ -120,18 +120,16 @@ class Schedule(Generic[J]):
 
     def pop_due(self, now_ns: int, most: int) -> list[J]:
         """The jobs that are due and have a slot, the earliest first."""
-        soon, later, jobs = self._soon, self._later, list[J]()
+        soon, later = self._soon, self._later
+        jobs: list[J] = []
         for _ in range(min(most, len(self._free)) if self._cap else most):
             first = later if not soon or (later and later[0] < soon[0]) else soon
             if not first or first[0][0] > now_ns:
                 break
             due_ns, _, job = heappop(first)
             job.released_ns = max(due_ns, self._free.popleft()) if self._cap else due_ns
+            self._start(job)
             jobs.append(job)
-            if job.row.turn:
-                self._note_sent(job.row)
-        self.held -= len(jobs)
-        self._running += len(jobs)
         return jobs
 
     def end(self, job: J, end_ns: int, failure: str | None = None) -> None:
@@ -148,10 +146,14 @@ class Schedule(Generic[J]):
                 self._follow(conversation, row.position, end_ns)
             self._count_off(conversation, job)
 
-    def _note_sent(self, row: PlannedRow) -> None:
-        conversation = self._conversations[row.conversation]
-        conversation.sent.add(row.position)
-        self.next_turns += conversation.followers.get(row.position, ())
+    def _start(self, job: J) -> None:
+        self.held -= 1
+        self._running += 1
+        row = job.row
+        if row.turn:
+            conversation = self._conversations[row.conversation]
+            conversation.sent.add(row.position)
+            self.next_turns += conversation.followers.get(row.position, ())
 
     def _queue(self, job: J, due_ns: int) -> None:
         job.scheduled_ns = due_ns
@@ -253,17 +255,14 @@ class SharedSchedule(Schedule[J]):
         if not self._cap:
             return super().pop_due(now_ns, most)
         self.upcoming(now_ns)  # one that overtakes takes another's slot, and so must ask for one too
-        jobs = list[J]()
+        jobs: list[J] = []
         for replica in list(self._granted):
             claims = self._claims[replica]
             while replica in self._granted and claims and claims[0][0] <= now_ns and len(jobs) < most:
                 due_ns, _, job = heappop(claims)
                 job.released_ns = max(due_ns, self._take_slot(replica))
+                self._start(job)
                 jobs.append(job)
-                if job.row.turn:
-                    self._note_sent(job.row)
-        self.held -= len(jobs)
-        self._running += len(jobs)
         return jobs
 
     def _line_up(self, job: J) -> None:

@@ -13,7 +13,7 @@ from replay.wire.request import BodyOptions, Json, RequestLike, Untranslatable, 
 from replay.wire.whole import Scores, WholeReply
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Api:
     name: str
     path: str  # after /v1
@@ -31,7 +31,9 @@ class Api:
     def reply(self, options: BodyOptions, asked_tokens: int = 0) -> Reply:
         if self.decoder is None:
             return Scores(chat.DECODER)
-        return (Reply if options.stream else WholeReply)(self.decoder, asked_tokens, options.engine.counts_cached)
+        if options.stream:
+            return Reply(self.decoder, asked_tokens, options.engine.counts_cached)
+        return WholeReply(self.decoder, asked_tokens, options.engine.counts_cached)
 
 
 APIS = {

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
+from replay.wire.events import Count, Usage, decode
 from replay.wire.failure import StreamError
-from replay.wire.reply import Count, Decoder, Reply, Usage, byte_length, decode
+from replay.wire.reply import Decoder, Reply, byte_length
 from replay.wire.request import (
     ONLY_IN_CHAT,
     BodyOptions,
