@@ -31,7 +31,7 @@ from replay.settings import Load, Settings
 from replay.study.probes import ProbeSource, write_trace
 from replay.study.verify import PRESSURE, SAMPLE, USERS, VerifyPlan, verify
 from replay.trace.read import TraceFile
-from replay.trace.salt import words_for
+from replay.trace.salt_words import words_for
 
 sys.path.insert(0, str(Path(__file__).parent / "servers"))
 import fetch

@@ -7,7 +7,7 @@ import numpy as np
 from replay.analyze.findings import Finding
 from replay.analyze.requests import Requests
 from replay.trace.metadata import RunMetadata
-from replay.trace.salt import words_for
+from replay.trace.salt_words import words_for
 from replay.trace.template import SLACK_SHARE, SLACK_TOKENS, TEMPLATE_TOKENS, TOKENS_A_TURN
 
 _VLLM_BLOCK_TOKENS = 16  # its own cache hits whole blocks, of this size or a multiple

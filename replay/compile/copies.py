@@ -11,7 +11,7 @@ from replay.compile.text.generator import Prose, Words, despite_broken_rule, wri
 from replay.compile.tree import Tree, common_start
 from replay.trace.copies import SAMPLE_ROWS, SAMPLE_TOKENS, Copier, SamplePrompt, find_openings
 from replay.trace.rows import Message, Request
-from replay.trace.salt import TextKind
+from replay.trace.salt_words import TextKind
 
 Writer = Callable[[], Words | Prose]
 

@@ -26,7 +26,7 @@ from replay.trace.metadata import stored_settings
 from replay.trace.outcome import Stop, StopReason
 from replay.trace.output import check_output
 from replay.trace.read import TraceFile
-from replay.trace.salt import words_for
+from replay.trace.salt_words import words_for
 from replay.wire.target import Target
 
 

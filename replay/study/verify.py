@@ -16,7 +16,7 @@ from replay.study.folder import Folder, open_folder
 from replay.study.probes import CANARIES, Conversation, Probes, ProbeSource, write_trace
 from replay.trace.outcome import Status, StopReason
 from replay.trace.read import TraceFile
-from replay.trace.salt import words_for
+from replay.trace.salt_words import words_for
 
 USERS, SAMPLE, PRESSURE = 8, 24, 32
 _MOST_SAMPLE, _MOST_PRESSURE, _MOST_USERS = 10_000, 100_000, 10_000

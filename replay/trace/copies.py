@@ -33,7 +33,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from replay.trace.rows import Message, Request, common_length
-from replay.trace.salt import START, Place, Salt, TextKind, words_for
+from replay.trace.salt import START, Place, Salt
+from replay.trace.salt_words import TextKind, words_for
 
 if TYPE_CHECKING:
     from replay.trace.read import TraceFile

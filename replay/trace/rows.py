@@ -86,9 +86,11 @@ def requests_in(batch: pa.RecordBatch) -> list[Request]:
     compact = "added" in batch.schema.names
     lists = batch["added" if compact else "messages"]
     # Whole columns convert several times faster than nested rows do.
-    messages = list(map(Message, *map(_values, lists.flatten().flatten())))
     offsets = lists.offsets.to_pylist()
-    grouped = [messages[start - offsets[0] : end - offsets[0]] for start, end in pairwise(offsets)]
+    first = offsets[0]
+    fields = lists.values.slice(first, offsets[-1] - first).flatten()
+    messages = list(map(Message, *map(_values, fields)))
+    grouped = [messages[start - first : end - first] for start, end in pairwise(offsets)]
     others = [_values(batch[name]) for name in ("output_tokens", "model", "endpoint", "extra")]
     if compact:
         bases = zip(*(_values(batch[f"base_{name}"]) for name in Base.__struct_fields__), strict=True)
@@ -114,4 +116,4 @@ def columns_of(requests: Sequence[Request], compact: bool) -> dict[str, pa.Array
 
 
 def _values(column: pa.Array) -> list[Any]:
-    return [None] * len(column) if column.null_count == len(column) else list(column.to_pylist())
+    return [None] * len(column) if column.null_count == len(column) else column.to_pylist()

@@ -8,7 +8,7 @@ from pytest import approx
 
 import replay
 from replay.sim.child import simulated_server
-from replay.trace.salt import words_for
+from replay.trace.salt_words import words_for
 from tests.analyze.results import failed, ns, row, write
 from tests.support import cli, metadata_of
 

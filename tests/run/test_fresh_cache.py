@@ -10,7 +10,7 @@ from PIL import Image
 
 import replay
 from replay.trace.metadata import RunMetadata
-from replay.trace.salt import SALT_TOKENS
+from replay.trace.salt_words import SALT_TOKENS
 from tests.run.record import reuse, words_of
 from tests.support import ROOT, metadata_of
 

@@ -10,7 +10,7 @@ import replay
 from replay.trace.copies import Copier, SamplePrompt, copier_for, find_openings
 from replay.trace.read import TraceFile
 from replay.trace.rows import Message, Request
-from replay.trace.salt import SALT_TOKENS, TextKind
+from replay.trace.salt_words import SALT_TOKENS, TextKind
 from tests.run.record import reuse
 from tests.support import ROOT, public_data
 from tests.trace.graphs import random_sessions

@@ -6,7 +6,7 @@ from replay.analyze.account import ServerAccount, surplus_of
 from replay.analyze.findings import Code, Finding
 from replay.analyze.metrics import total
 from replay.analyze.run import Run
-from replay.trace.salt import TextKind
+from replay.trace.salt_words import TextKind
 
 
 class OtherTraffic(Finding, frozen=True):

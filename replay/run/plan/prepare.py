@@ -32,7 +32,8 @@ from replay.secrets import hide_secrets
 from replay.settings import Settings
 from replay.trace.metadata import ClientInfo, ServerInfo, stored_settings
 from replay.trace.read import TraceFile
-from replay.trace.salt import SALT_TOKENS, Salt, TextKind, words_for
+from replay.trace.salt import Salt
+from replay.trace.salt_words import SALT_TOKENS, TextKind, words_for
 from replay.units import as_ns
 from replay.version import __version__
 from replay.wire import APIS, Api

@@ -1,6 +1,5 @@
 """Turns rows into the bytes of requests."""
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Final, NamedTuple
 
@@ -13,6 +12,8 @@ from replay.run.shard.messages import Plan, PlannedRow
 from replay.run.shard.prompt import Prompt
 from replay.trace.request_ids import LOW_64_BITS, label_of, traceparent_format
 from replay.trace.rows import Message, Request
+from replay.trace.salt import Salt
+from replay.trace.salt_words import salted_text
 from replay.wire import Api, BodyOptions, Constraints, api_of, constraints_of, encode_body
 
 _GAP: Final = "\ufdd0gap\ufdd1"
@@ -27,7 +28,7 @@ class _Envelope(NamedTuple):
     options: BodyOptions
     head: bytes  # a format, of the request's id, that again for its trace, its conversation, and the body's length
     constraints: Constraints  # of a row with no fields of its own
-    salts: list[Callable[[str], str]] | None  # all that a lone text gets; None if its copy must first find its opening
+    salts: list[Salt] | None  # all that a lone text gets; None if its copy must first find its opening
 
 
 class Encoder:
@@ -74,14 +75,15 @@ class Encoder:
         # Most short requests are one text, which is several times quicker to put into a body that is kept ready.
         is_lone = len(request.messages) == 1 and not (first.extra or request.extra)
         if is_lone and text and salts is not None and not text.isspace():
-            for salted in salts:
-                text = salted(text)
+            for salt in salts:
+                text = salted_text(text, salt.words, salt.text)
             around = self._around(origin, request.endpoint, request.model, first.role, request.output_tokens)
             body = _json(text)[1:-1].join(around)
         else:
             body = encode_body(request if pass_number < 0 else self._salted(request, pass_number, api), options)
             call.constraints = constraints_of(request.extra, options.fields, options.engine)
-        call.request = head % (row.request_id, row.request_id & LOW_64_BITS, row.conversation, len(body)) + body
+        request_id = row.request_id
+        call.request = head % (request_id, request_id & LOW_64_BITS, row.conversation, len(body)) + body
         call.replica_header = plan.replica_header
         call.reply, call.end_mark = api.reply(options, request.output_tokens), api.end_mark
         if plan.habits and isinstance(call, Attempt):
@@ -123,15 +125,15 @@ class Encoder:
         constraints = constraints_of(None, options.fields, options.engine)
         return _Envelope(api, options, head, constraints, self._salts_of_text(pass_number))
 
-    def _salts_of_text(self, pass_number: int) -> list[Callable[[str], str]] | None:
+    def _salts_of_text(self, pass_number: int) -> list[Salt] | None:
         plan = self._plan
-        salts: list[Callable[[str], str]] = []
+        salts: list[Salt] = []
         if pass_number > 0 and plan.copier:
             if not (salt := plan.copier.plain_salt(pass_number)):
                 return None
-            salts.append(salt.in_text)
+            salts.append(salt)
         if pass_number >= 0 and plan.salt and plan.salts_text:
-            salts.append(plan.salt.in_text)
+            salts.append(plan.salt)
         return salts
 
     def _body_around(
