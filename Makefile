@@ -1,4 +1,5 @@
-# Each target sets up what it needs, in $(VENV). Python 3.11 or later and make are enough, but for test-servers.
+# Each target sets up what it needs, in $(VENV). Python 3.11 or later and make are enough, but for test-servers
+# and the wheel.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -7,7 +8,7 @@ BIN := $(VENV)/bin
 # Tests start the command hundreds of times, and without bytecode each start compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow lint test-servers check-wheel
+.PHONY: help demo test test-slow lint test-servers wheel check-wheel
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s%s\n", $$1, $$2 }' Makefile
@@ -38,8 +39,13 @@ test-servers: $(VENV)/.installed-dev  ## Fetch vLLM, SGLang, Dynamo, llama.cpp a
 	$(BIN)/python tools/servers/fetch.py
 	$(BIN)/python tools/servers/with_servers.py $(BIN)/python -m pytest -m servers tests/servers -raR -p no:xdist
 
-check-wheel: $(VENV)/.installed-dev  ## Build the wheel and use it outside the checkout
-	bash tools/check_wheel.sh $(BIN)/python
+wheel: | $(BIN)/pip  ## Build a faster wheel into dist/, with the send loop compiled (needs a C compiler)
+	$(BIN)/pip install --quiet build
+	rm -f dist/tracereplay-*
+	HATCH_BUILD_HOOKS_ENABLE=1 $(BIN)/python -m build
+
+check-wheel: $(VENV)/.installed-dev wheel  ## Use that wheel outside the checkout, and run the tests of a run on it
+	bash tools/check_wheel.sh $(abspath $(BIN))/python
 
 # An environment that another tool made may lack pip; it is kept.
 $(BIN)/pip:
@@ -50,5 +56,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet -e '.[dev]' 'pytest-rerunfailures>=16'
+	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@ $(VENV)/.installed

@@ -5,6 +5,7 @@ the path that a user's takes, and shares no interpreter with the server that it 
 """
 
 import contextlib
+import faulthandler
 import functools
 import gc
 import importlib
@@ -33,16 +34,19 @@ from replay.cli.main import app
 def forked(function, timeout=600):
     """Gives what the function returns, raises what it raises, and logs here what it logged."""
     _load_the_package()
-    with tempfile.TemporaryFile() as answer, warnings.catch_warnings():
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
         if (pid := os.fork()) == 0:
             try:
+                faulthandler.register(signal.SIGALRM, stack, chain=True)
                 signal.alarm(timeout)
                 _answer(function, answer)
             finally:
                 os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        assert code == 0, f"the fork took over {timeout} s" if code == -signal.SIGALRM else f"the fork died: {code}"
+        stack.seek(0)
+        assert code != -signal.SIGALRM, f"the fork took over {timeout} s, and was at:\n{stack.read().decode()}"
+        assert code == 0, f"the fork died: {code}"
         answer.seek(0)
         value, error, records = pickle.load(answer)
     for record in records:

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from replay.errors import ReplayError, as_flag, spell
-from replay.printable import printable
-from replay.trace.remote import with_urls
+from replay.printable import printable, with_urls
 
 
 def say(message: str) -> None:
-    print(printable(with_urls(spell(message, as_flag))), file=sys.stderr, flush=True)
+    print(printable(spell(message, as_flag)), file=sys.stderr, flush=True)
 
 
 def print_json(document: Any) -> None:

@@ -20,7 +20,6 @@ from replay.render.slices import recovery_line, slices_plot, slices_table, stage
 from replay.render.slo import standing_words
 from replay.settings import Settings
 from replay.trace.outcome import OutputFault
-from replay.trace.remote import with_urls
 from replay.units import counted
 
 ACTIVITIES = {
@@ -131,7 +130,7 @@ def describe(path: str, runs: int, settings: Settings) -> str:
         load.duration_s and f"{'looped for' if load.loop else 'duration'} {load.duration_s:g} s",
     ]
     known = ", ".join(fact for fact in facts if fact)
-    return with_urls(f"{path} ({known})" if known else path)
+    return f"{path} ({known})" if known else path
 
 
 def labels_of(settings: Settings) -> str:

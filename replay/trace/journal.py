@@ -87,8 +87,10 @@ class Journal:
                 f"An earlier run to {result} died and left {path}. `replay recover {result}` finishes its "
                 f"result; {setting('force', True)} sets that journal aside and runs again."
             )
-        names = (result.with_name(f"{result.stem}.earlier{n}{result.suffix}") for n in itertools.count(1))
-        aside = next(name for name in names if not name.exists() and not journal_path(name).exists())
+        for number in itertools.count(1):
+            aside = result.with_name(f"{result.stem}.earlier{number}{result.suffix}")
+            if not (aside.exists() or journal_path(aside).exists()):
+                break
         path.rename(journal_path(aside))
         notify(f"An earlier run's journal is set aside: `replay recover {aside}` finishes its result.")
         os.close(self._fd)

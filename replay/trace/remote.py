@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from replay.errors import InputError, ReplayError, one_line, setting
+from replay.printable import URLS_OF_COPIES
 
 _URL = re.compile(r"(s3|gs):/+(.*)", re.IGNORECASE | re.DOTALL)  # a Path keeps only one of the two slashes
-_copies: dict[str, str] = {}  # the URL that each local copy of this process stands for
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -32,13 +32,6 @@ def check_apart(output: str | os.PathLike[str], inputs: Iterable[object]) -> Non
         raise InputError("The output's URL is also the input, which would be lost. Choose another name.")
 
 
-def with_urls(text: str) -> str:
-    """For what is shown to the user, who knows a file by its URL."""
-    for local, url in _copies.items():
-        text = text.replace(local, url)
-    return text
-
-
 @contextlib.contextmanager
 def fetched(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A local file or folder with the contents of an input."""
@@ -50,7 +43,7 @@ def fetched(path: str | os.PathLike[str]) -> Iterator[Path]:
         local = Path(folder, remote.key.rpartition("/")[2])
         if not remote.download(local):
             raise InputError(f"{remote.url} does not exist. Check the bucket and the name.")
-        _copies[str(local)] = remote.url
+        URLS_OF_COPIES[str(local)] = remote.url
         yield local
 
 
@@ -81,7 +74,7 @@ def uploaded(path: str | os.PathLike[str], force: bool, folder: bool = False) ->
     if folder and not local.exists():
         remote.download(local)
     before = _stamps(local)
-    _copies[str(local)] = remote.url
+    URLS_OF_COPIES[str(local)] = remote.url
     try:
         yield local
     finally:
@@ -161,7 +154,7 @@ class _Remote:
                 with contextlib.suppress(FileNotFoundError):
                     self._store.delete_file(key_of(file))
         except OSError as error:
-            del _copies[str(local)]
+            del URLS_OF_COPIES[str(local)]
             raise ReplayError(
                 f"Cannot upload {self.url}: {_cause(error)}. Nothing is lost: it is in {local}."
             ) from None

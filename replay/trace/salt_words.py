@@ -35,9 +35,8 @@ _GENERATED_WORDS: Final = re.compile(r"(?:([a-z]+ [a-z]+ [a-z]+ [a-z]+)|[a-z]+(?
 # People do not write 32 words in a row with no capital, no mark and no short word, unless they repeat a few.
 _SURELY_GENERATED: Final = re.compile(r"(?:[a-z]{3,12} ){32}")
 _FEWEST_DISTINCT: Final = 24  # of those 32: random words seldom repeat, and a padded prompt does little else
-_SMALL_WORD: Final = re.compile(
-    r"(?<=\w) (?:the|of|and|to|a|in|is|that|it|for|was|with|as|on)(?= \w)"
-)  # one token each
+# Each of these is one token.
+_SMALL_WORD: Final = re.compile(r"(?<=\w) (?:the|of|and|to|a|in|is|that|it|for|was|with|as|on)(?= \w)")
 
 
 class TextKind(StrEnum):

@@ -34,11 +34,13 @@ def replay(store, tmp_path):
 
 def test_a_trace_is_compiled_run_and_compared_in_a_bucket(replay, serve, tmp_path):
     server = serve()
-    replay("synth -o s3://bucket/in/t.parquet --tokenizer words -n 6 --input-tokens 8 --output-tokens 3")
+    made = replay("synth -o s3://bucket/in/t.parquet --tokenizer words -n 6 --input-tokens 8 --output-tokens 3")
+    assert made.stdout.startswith("Wrote s3://bucket/in/t.parquet:")
     run = f"run s3://bucket/in/t.parquet --url {server.url} -o s3://bucket/out/r.parquet"
     assert json.loads(replay(f"{run} --json").stdout)["path"] == "s3://bucket/out/r.parquet"
     assert "already exists" in replay(run, expect=2).stderr and len(server.requests) == 6
     replay(f"ab s3://bucket/in/t.parquet --url {server.url} --url {server.url} --runs 1 -o s3://bucket/study")
+    assert "s3://bucket/study/a" in replay("diff s3://bucket/study/a s3://bucket/out/r.parquet").stdout
     found = json.loads(replay("diff s3://bucket/study/a s3://bucket/out/r.parquet --json").stdout)
     assert found["a"]["completed"] == found["b"]["completed"] == 6
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
