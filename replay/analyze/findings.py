@@ -61,6 +61,11 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
         return self.code is not None and not self.mild
 
     @property
+    def eased(self) -> bool:
+        """The server did less work than the run asked of it, so it looks quicker than it is."""
+        return False
+
+    @property
     def share(self) -> float:
         """How much of the run's values it makes untrue."""
         return 1

@@ -26,7 +26,7 @@ from replay.analyze.runs import check_repeats
 from replay.analyze.sessions import Activity, SessionTimes
 from replay.analyze.slices import Slice, by_stage, slices_of, stages_of
 from replay.analyze.slo import Slo
-from replay.analyze.spoils import AS_TRACED, spoiled, untrue
+from replay.analyze.spoils import AS_TRACED, SPOILS, spoiled, untrue
 from replay.analyze.standing import Standing, require_tags, standings
 from replay.analyze.steady import ThinWindow, Window
 from replay.errors import InputError, setting
@@ -87,6 +87,18 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return not self.calculator.can_judge
 
     @property
+    def eased_by(self) -> list[Code]:
+        """The warnings by which the server did less work than it was asked."""
+        findings = (finding for run in self.runs or [self] for finding in run.audit.findings)
+        return list(dict.fromkeys(finding.code for finding in findings if finding.code and finding.eased))
+
+    @property
+    def slo_eased_by(self) -> list[Code]:
+        """Those of them that flatter a figure which the SLO limits."""
+        limited = set(self.slo.latencies if self.slo else ())
+        return [code for code in self.eased_by if not limited.isdisjoint(SPOILS[code].not_comparable)]
+
+    @property
     def is_partial(self) -> bool:
         return self.audit.has(Code.PARTIAL)
 
@@ -98,7 +110,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
     def meets(self, attainment: float) -> bool:
         """Whether the whole workload is known to have met each percentile, and so large a share the other limits."""
-        if self.is_partial or self.slo_unjudged or not self.figures.completed:
+        if self.is_partial or self.slo_unjudged or self.slo_eased_by or not self.figures.completed:
             return False
         if self.slo_limits:
             return all(each.holds(attainment) for each in self.slo_limits)

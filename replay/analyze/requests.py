@@ -223,7 +223,7 @@ class Requests:
     undercounted: Column[Mask] = Column(lambda rows: rows.tokens.undercounted)
     first_unknown: Column[Mask] = Column(lambda rows: rows.tokens.first_unknown)
     maybe_hidden: Column[Mask] = Column(lambda rows: rows.tokens.maybe_hidden)
-    hid_tokens: Column[Mask] = Column(lambda rows: np.zeros(len(rows), bool))  # of those; `hidden.py` sets it
+    hid_tokens: Column[Mask] = Column(lambda rows: np.zeros(len(rows), bool))  # `hidden.py` sets it
     has_grammar: Column[Mask] = Column(lambda rows: rows["has_grammar"] > 0)  # so its length was not forced
     held: Column[Mask] = Column(lambda rows: rows.tokens.held | _buffered_with_tools(rows))  # by a tool parser
     buffered: Column[Mask] = Column(lambda rows: rows.delivery.buffered & ~_buffered_with_tools(rows))
@@ -329,10 +329,7 @@ class Requests:
     def felt(self, latency: Latency) -> Floats:
         """As an SLO takes it. A reply with no first token is judged by its end, and a TPOT in doubt by its highest."""
         if latency is Latency.TPOT:
-            if not self.hid_tokens.any():
-                return self.tpot_at_most
-            an_event_ms = (self.last - self.first) / np.maximum(self.events - 1, 1)
-            return np.where(self.hid_tokens, np.fmax(an_event_ms, self.tpot_at_most), self.tpot_at_most)
+            return self.tpot_at_most
         if latency is Latency.ITL:
             return self.longest_gap.astype(float).round(3)
         stamps = self.first - np.nan_to_num(self.held_first) if latency is Latency.TTFT else self.last

@@ -61,7 +61,7 @@ class Run:
         _mark_lost_turns(requests, conversations)
         metadata = RunMetadata.read(file.metadata)
         _fill_in_cache_misses(requests)
-        mark_hidden_tokens(requests)
+        mark_hidden_tokens(requests, metadata)
         miscount = mend_cached(requests, metadata, list(reading.codes["endpoint"]))
         _count_images(requests, file)
         return cls(

@@ -21,6 +21,7 @@ from replay.analyze.run import Run
 from replay.errors import InputError, setting
 
 _MOST_SLICES = 2000  # more than anyone reads, and each gets all the figures
+_SLIVER = 0.25  # of a slice: one request that ends in the last 10 ms of a run is no rate of 100 a second
 _AFTER = "after"  # the stages, where later turns may still come due
 
 
@@ -53,7 +54,7 @@ class _StoredRecipe(msgspec.Struct):
 
 
 def slices_of(runs: Sequence[Run], calculator: FigureCalculator, width_s: float) -> list[Slice]:
-    """Equal slices from the start of the run. The last ends with the run."""
+    """Equal slices from the start of the run. The last ends with the run, and takes in a sliver beyond it."""
     if not (isinstance(width_s, int | float) and 0 < width_s < math.inf):
         raise InputError(f"{setting('slice_s')} must be a time above 0, such as 10 seconds.")
     end = max(map(_end_of, runs))
@@ -63,6 +64,8 @@ def slices_of(runs: Sequence[Run], calculator: FigureCalculator, width_s: float)
             f"{setting('slice_s', width_s)} cuts a run of {end / 1e3:,.1f} s into over {_MOST_SLICES:,} slices. "
             "Choose a longer one."
         )
+    if count > 1 and end / 1e3 / width_s < count - 1 + _SLIVER:
+        count -= 1
     return _between(runs, calculator, np.append(np.arange(count) * width_s * 1e3, end)) if count else []
 
 

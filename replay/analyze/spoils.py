@@ -13,6 +13,9 @@ E2E gets no verdict, while TTFT and TPOT do. If A's replies also end halfway, E2
 Three doubts cut only one way, and so have no row. A side that lost more requests (`lost_more`), or more of whose
 replies are broken (`broke_more`), cannot win, though it can still lose. And a late client excuses as much of a change
 as it can have caused (`diff/verdicts`).
+
+An SLO compares with nothing, so a figure that is not comparable can meet it: users did wait that long, with retries
+or among other traffic. But where the server did less than it was asked (`Finding.eased`), that passes no gate.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -97,7 +100,8 @@ SPOILS = {
     # No reply can be left out of a throughput, so a few that were miscounted are enough.
     Code.NO_USAGE: Spoil(untrue=(Latency.TPOT, Rate.OUTPUT, Rate.TOTAL), from_share=0.05),
     Code.HELD_TOKENS: Spoil(untrue=(Latency.TTFT, Latency.TPOT, Latency.ITL)),
-    Code.HIDDEN_TOKENS: Spoil(not_comparable=(Latency.TPOT,), where=_other_events),
+    # Those replies have no TPOT, so any that is left is of the others alone. An SLO is held against their highest.
+    Code.HIDDEN_TOKENS: Spoil(not_comparable=(Latency.TPOT,)),
     Code.SHARED_EVENTS: Spoil(not_comparable=(Latency.ITL,), where=_other_events),
     Code.LENGTH_MISMATCH: Spoil(not_comparable=_WHOLE_REPLY, where=_other_replies),
     Code.PROMPT_MISMATCH: Spoil(not_comparable=_WITH_PREFILL, where=_other_prompts),
@@ -131,6 +135,11 @@ def spoiled(findings: Sequence[Finding], work: Work, other: Work, slo: Slo | Non
         if latency in found:
             found.setdefault(Rate.GOODPUT, found[latency])
     return found
+
+
+def spoils_slo(doubts: Spoiled, slo: Slo) -> bool:
+    """Whether meeting it says nothing beside the other runs. A limit that holds for the highest TPOT holds for any."""
+    return any(doubts.get(latency) not in (None, Code.HIDDEN_TOKENS) for latency in slo.latencies)
 
 
 def comparable(runs: Sequence[tuple[Sequence[Finding], Work]], slo: Slo | None) -> list[Spoiled]:

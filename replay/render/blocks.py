@@ -1,5 +1,6 @@
 """What a view is made of. All of it is plain text, so the terminal, Markdown and HTML show the same figures."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -129,6 +130,10 @@ def listed(items: Sequence[str], most: int = 6) -> str:
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1:,} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def sentences_of(text: str) -> list[str]:
+    return re.split(r"(?<=\.) ", text)
 
 
 def price(cost: float) -> str:

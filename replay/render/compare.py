@@ -22,7 +22,7 @@ from replay.render.blocks import (
     number,
     price,
 )
-from replay.render.findings import doubts_of, warning_codes
+from replay.render.findings import doubts_of, less_work, warning_codes
 from replay.render.report import server_and_dates
 from replay.render.sweep import OUTCOMES
 
@@ -41,7 +41,8 @@ def compare_view(comparison: Comparison, with_charts: bool = False) -> View:
         if goal:
             legend += " A hollow point did not meet the SLO."
         legend += " On the grey frontier, no other point is both quicker for a user and does more with a GPU."
-        blocks.insert(1, compare_plots.bars(comparison))
+        if not comparison.target:  # which ranks by the cost of a fleet, and not of a token
+            blocks.insert(1, compare_plots.bars(comparison))
         blocks.append(Section("Speed and throughput", [Row(compare_plots.curves(comparison))], legend))
     for trend in comparison.trends:
         series: list[Block] = [Row(compare_plots.trend_plots(trend) if with_charts else []), _trend_table(trend)]
@@ -93,6 +94,8 @@ def _choice(comparison: Comparison) -> Iterator[str]:
             extra = others[0].dearness / best.dearness - 1
             more = f"costs {extra:.0%} more" if cost else f"needs {extra:.0%} more GPU time"
             yield f"{others[0].name} {more}{', which is too close to be sure of' if extra < _CLOSE else ''}."
+    if comparison.best and (codes := comparison.best.point.eased_by):
+        yield f"But {comparison.best.name} {less_work(codes)}, so it may cost more."
     for why in dict.fromkeys(unranked.values()):
         yield f"{listed([name for name, own in unranked.items() if own == why])} {why}."
 
@@ -154,6 +157,8 @@ def _points_table(comparison: Comparison) -> Table:
         "cost": lambda point: price(point.cost_per_million_tokens) if point.cost_per_million_tokens else NONE,
         "Wh": lambda point: number(point.joules_per_million_tokens and point.joules_per_million_tokens / 3600),
     }
+    if not comparison.gpus_known:
+        del figures["GPUs"], figures["per\nGPU"]
     verdicts: dict[str, Callable[[Point], str]] = {
         "SLO": lambda point: OUTCOMES[point.meets_slo] if comparison.goal else "",
         "frontier": lambda point: "yes" if point.on_frontier else "",

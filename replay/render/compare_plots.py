@@ -60,7 +60,7 @@ def _curves(title: str, comparison: Comparison, x: tuple[str, Figure], y: tuple[
         layout[key] = axis_of(name, [[value or 0 for value in values]]) | {"rangemode": "tozero"}
     loads = [f"{load:g}" if (load := point.concurrency or point.rate) else "" for point in points]
     order = sorted(range(len(points)), key=lambda index: not points[index].on_frontier)
-    labels, places = apart(loads, xs, ys, layout, (440, 300), order)
+    labels, places = apart(loads, xs, ys, layout, (260, 300), order)
     data = []
     for name, colour in colours.items():
         own = [index for index, point in enumerate(points) if point.name == name]
@@ -98,7 +98,8 @@ def bars(comparison: Comparison) -> Plot:
         "hoverinfo": "skip",
     }
     unit = f"{comparison.tokens} tokens"
-    title = f"Cost per million {unit}" if priced else f"{unit.capitalize()}/s per GPU"
+    per_gpu = " per GPU" if comparison.gpus_known else ""
+    title = f"Cost per million {unit}" if priced else f"{unit.capitalize()}/s{per_gpu}"
     layout = {"yaxis": {"autorange": "reversed", "type": "category"}, "xaxis": {"rangemode": "tozero"}}
     return Plot(title, [bars] if ranking else [], layout, height=50 + 34 * len(ranking))
 

@@ -17,6 +17,7 @@ from replay.analyze.diff import (
     Pairs,
     Reason,
     Ruling,
+    Side,
     Slowdown,
     State,
     Verdict,
@@ -73,9 +74,9 @@ def diff_view(diff: Diff, charts: tuple[RunCharts, RunCharts] | None = None, wit
     leading = leading_changes(diff)
     rest = {metric: each for metric, each in diff.telling.items() if metric in _USUAL and metric not in leading}
     blocks: list[Block] = [
+        Text(gate_sentence(diff.gate) if diff.gate and with_gate else ""),
         Row([metrics_table("", leading), diff_plots.changes(leading, diff.method.band)]),
         Facts(_facts(diff)),
-        Text(gate_sentence(diff.gate) if diff.gate and with_gate else ""),
         Section(
             "More metrics",
             [metrics_table("The usual ones that are not shown above", rest), *map(Text, method_notes(diff))],
@@ -341,20 +342,27 @@ def _facts(diff: Diff) -> dict[str, str]:
         run = describe(side.path, len(side.runs), side.audit.metadata.settings)
         tokens = f"{side.total_input_tokens:,} input{output} tokens"
         lines[side.label] = f"{run}: {side.completed:,} ok, {side.failed:,} failed, {tokens}"
-    for side in diff.a, diff.b:
-        hit, ideal = side.hit_rates.cache_hit_rate, side.hit_rates.ideal_cache_hit_rate
-        if hit or ideal:
-            lines[f"Cache {side.label}"] = cache_line(hit, ideal, side.audit.cache)
-    for side in diff.a, diff.b:
-        if line := account_line(side.server_account):
-            lines[f"Server {side.label}"] = line
-    for side in diff.a, diff.b:
-        if line := faults_line(side.audit.output_faults):
-            lines[f"Broken {side.label}"] = line
-    lines |= {f"SLO {side.label}": standing_words(side.slo_limits) for side in (diff.a, diff.b) if side.slo_limits}
+    of_a, of_b = _side_facts(diff.a), _side_facts(diff.b)
+    for label in of_a:
+        if of_a[label] == of_b[label]:
+            own = {f"{label} A, B": of_a[label]}
+        else:
+            own = {f"{label} A": of_a[label], f"{label} B": of_b[label]}
+        lines |= {name: text for name, text in own.items() if text}
     if diff.pairs and diff.pairs.outputs_compared:
         lines["Outputs"] = f"{diff.pairs.outputs_differ:,} of {diff.pairs.outputs_compared:,} differ"
     return lines
+
+
+def _side_facts(side: Side) -> dict[str, str]:
+    """Each is empty if there is nothing to say."""
+    hit, ideal = side.hit_rates.cache_hit_rate, side.hit_rates.ideal_cache_hit_rate
+    return {
+        "Cache": cache_line(hit, ideal, side.audit.cache) if hit or ideal else "",
+        "Server": account_line(side.server_account),
+        "Broken": faults_line(side.audit.output_faults),
+        "SLO": standing_words(side.slo_limits) if side.slo_limits else "",
+    }
 
 
 def _chart_sections(diff: Diff, a: RunCharts, b: RunCharts) -> list[Block]:

@@ -22,6 +22,7 @@ _MEANINGS = {
     Cause.UNEXPLAINED: "nothing that the client can see",
 }
 _LISTED = 10  # culprits: as many as fit on a screen. The JSON has all
+_LEAST_SHARE = 0.005  # of the tail: a cause with less would be listed as 0%
 _LONG_QUEUE_MS, _MOST_OF_TTFT = 50, 0.5  # a request waits for the server's next step even where nobody queues
 _WIDE = 1.3  # the largest size that fits, over the smallest: beyond this, one figure would claim too much
 
@@ -181,7 +182,9 @@ def _tiles(found: Explanation) -> dict[str, str]:
 def _tail_blocks(found: Explanation, with_charts: bool) -> list[Block]:
     size = counted(found.tail_requests, "request")
     caption = f"The tail is {size}, with a TTFT of {found.tail_from_ms or 0:,.0f} ms or more."
-    causes = [[each.cause, f"{each.share:.0%}", _MEANINGS[each.cause]] for each in found.causes]
+    causes = [
+        [each.cause, f"{each.share:.0%}", _MEANINGS[each.cause]] for each in found.causes if each.share >= _LEAST_SHARE
+    ]
     culprits = [
         [
             *(_name(each.request), number(each.sent_s), f"{each.uncached_tokens:,}", f"{each.prefill_ms:,.0f}"),

@@ -64,8 +64,9 @@ def cache_curve(found: Explanation) -> Plot:
         data.append(marks | labels | {"mode": "markers+text", "marker": {"size": 11, "color": ORANGE}})
     else:
         data.append(line_of("this server's hit rate", [sizes[0], sizes[-1]], [hit_rate] * 2, GREY, "dash"))
+    ticks = "D2" if sizes[-1] > 10 * sizes[0] else "D1"  # 1, 2 and 5 of each decade, or all its digits
     layout = {
-        "xaxis": {"title": {"text": "cache size, tokens (log)"}, "type": "log", "dtick": "D2", "tickformat": "~s"},
+        "xaxis": {"title": {"text": "cache size, tokens (log)"}, "type": "log", "dtick": ticks, "tickformat": "~s"},
         "yaxis": {"title": {"text": "hit rate"}, "tickformat": ".0%", "range": [0, 1]},
         "showlegend": True,
     }

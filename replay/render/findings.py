@@ -1,6 +1,6 @@
 """The words of every finding: what happened, what that does to the figures, and what to do.
 
-After the three functions that views call, this is a catalogue in sections by subject. Each kind of finding has one
+After the few functions that views call, this is a catalogue in sections by subject. Each kind of finding has one
 entry, which `words` picks by its type. They stand in one file so that their wording can be read side by side.
 """
 
@@ -13,13 +13,13 @@ from replay.analyze.cache import PartlyModelled
 from replay.analyze.checks import cache, leaving, outcomes, prompts, replicas, replies, server
 from replay.analyze.compare import NotRepeats
 from replay.analyze.drift import Drift
-from replay.analyze.findings import Finding, OfReplies, notes_in, warnings_in
+from replay.analyze.findings import Code, Finding, OfReplies, notes_in, warnings_in
 from replay.analyze.runs import UnlikeRepeats
 from replay.analyze.spoils import untrue
 from replay.analyze.steady import ThinWindow
 from replay.analyze.workload import StaleReuse, UncountedRows
 from replay.errors import as_flag, spell
-from replay.render.blocks import Doubt, listed
+from replay.render.blocks import Doubt, listed, sentences_of
 from replay.trace.metadata import ClientInfo
 from replay.units import counted
 
@@ -45,18 +45,33 @@ def doubts_of(findings: Iterable[Finding]) -> list[Doubt]:
         kind = type(finding), finding.is_warning, own_words
         kinds.setdefault(kind, []).append(finding)
     doubts = []
+    said: set[str] = set()
     for first, *others in kinds.values():
         owners = [each.owner for each in (first, *others) if each.owner]
         if len(owners) > 1 and all(words(each) == words(first) for each in others):
-            text = f"{listed(owners)}: {words(first)}"
+            text = _without_repeated_advice(f"{listed(owners)}: {words(first)}", said)
         else:
-            text = message_of(first) + (f" Likewise {listed(owners[1:])}." if len(owners) > 1 else "")
+            text = _without_repeated_advice(message_of(first), said)
+            text += f" Likewise {listed(owners[1:])}." if len(owners) > 1 else ""
         doubts.append(Doubt(text, first.code if first.is_warning else None))
     return doubts
 
 
+def _without_repeated_advice(message: str, said: set[str]) -> str:
+    """Two findings with one cause end in the same cure, which only the first keeps. Its sentences join `said`."""
+    sentences = sentences_of(message)
+    while len(sentences) > 1 and sentences[-1] in said:
+        sentences.pop()
+    said.update(sentences)
+    return " ".join(sentences)
+
+
 def warning_codes(findings: Iterable[Finding]) -> str:
     return ", ".join(dict.fromkeys(str(finding.code) for finding in warnings_in(findings)))
+
+
+def less_work(codes: Iterable[Code]) -> str:
+    return f"did less work than it was asked ({', '.join(codes)})"
 
 
 @singledispatch
@@ -522,10 +537,10 @@ def _(found: replies.FirstEventUnknown) -> str:
 @words.register
 def _(found: replies.HiddenTokens) -> str:
     return (
-        f"The server counted {found.tokens_an_event:.1f} tokens an event, and {_some(found)} had the time to make the "
-        "extra ones before their first event. If those are reasoning that its `usage` does not declare, TPOT is too "
-        "low, so it compares only with a run that has the same, and an SLO is held against the time between "
-        "events. Make the server stream its reasoning, or count it."
+        f"The server counted {found.tokens_an_event:.1f} tokens an event, and had the time to make the extra ones "
+        f"before the first, as reasoning that its `usage` does not declare. So {_some(found)} have no TPOT, and an SLO "
+        "is held against the time between their events. Make the server stream its reasoning or count it, and send "
+        "each token by itself."
     )
 
 
@@ -600,8 +615,8 @@ def _(found: capacity.NotDrained) -> str:
 def _(found: capacity.QueueGrew) -> str:
     return (
         f"The requests met the SLO only because the trace ended: the server got through about {found.pace:.3g} of the "
-        f"{found.rate:g} requests/s, and its queue kept growing. A longer trace would miss it, so this rate counts as "
-        "missed."
+        f"{found.rate:.4g} requests/s, and its queue kept growing. A longer trace would miss it, so this rate "
+        "counts as missed."
     )
 
 

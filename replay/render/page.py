@@ -8,10 +8,9 @@ from importlib import resources
 from string import Template
 
 from replay.printable import printable
-from replay.render.blocks import Block, Facts, Plot, Row, Section, Table, Text, Tiles, View
+from replay.render.blocks import Block, Facts, Plot, Row, Section, Table, Text, Tiles, View, sentences_of
 
 _COLOURED = ("worse", "better", "unclear", "met", "missed", "unknown")
-_BETWEEN_SENTENCES = re.compile(r"(?<=\.) ")
 
 
 def as_page(view: View) -> str:
@@ -24,9 +23,10 @@ def as_page(view: View) -> str:
     notes = [_note(each.text) for each in view.doubts if not each.code]
     main = [block for block in view.blocks if not isinstance(block, Section)]
     sections = [block for block in view.blocks if isinstance(block, Section)]
-    headline, *rest = _BETWEEN_SENTENCES.split(view.answer, maxsplit=1)
+    headline, *rest = sentences_of(view.answer)
     opening = _text("p", f"replay {view.command}", "kind") + _text("h1", headline)
-    opening += "".join(_text("p", text, "lead") for text in rest)
+    if rest:
+        opening += _text("p", " ".join(rest), "lead")
     body = "\n".join([opening, *warnings, _blocks(main), *notes, _blocks(sections)])
     title = ": ".join(filter(None, [f"replay {view.command}", view.subject]))
     template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))

@@ -14,7 +14,7 @@ from replay.analyze.report import Report, Steady
 from replay.analyze.sessions import Activity
 from replay.render import plots
 from replay.render.blocks import NONE, WEAK, WEAK_NOTE, Block, Facts, Row, Section, Table, Tiles, View, number, percent
-from replay.render.findings import doubts_of
+from replay.render.findings import doubts_of, less_work
 from replay.render.junit import CaseOutcome, Check
 from replay.render.slices import recovery_line, slices_plot, slices_table, stages_table
 from replay.render.slo import standing_words
@@ -62,6 +62,7 @@ def report_view(
     runs = {Path(run.path).name: run.figures for run in report.runs}
     _, dates = server_and_dates(report.runs or [report])
     has_reuse = bool(figures.ideal_cache_hit_rate)
+    by_slice = slices_table("By slice", report.slices)
     details = [
         _latency_table("The client, ms", figures, others, percentiles),
         groups_table(
@@ -78,9 +79,10 @@ def report_view(
         Tiles(_tiles(report)),
         Facts(_facts(report) | ({"Date": dates} if charts and dates else {})),
         _latency_table("", figures, main, percentiles),
-        stages_table(report.by_stage),
-        slices_table("By slice", report.slices),
+        slices_plot(report.slices or list(report.by_stage.values()), report.lapse),
+        stages_table(report.by_stage, with_caption=bool(charts) or not report.slices),
         *(_chart_sections(report, charts, more) if charts else []),
+        Section("Slices", [by_slice]) if charts else by_slice,  # a long table, which on a page would bury the charts
         Section("Details", details),
     ]
     return View("report", Path(report.path).name, _answer(report), doubts_of(report.audit.findings), blocks)
@@ -99,6 +101,8 @@ def attainment_sentence(report: Report, least: float) -> str:
         return "The gate failed: the run has no TPOT or ITL, so a limit on those cannot be judged. Limit e2e instead."
     if report.is_partial:
         return f"The gate failed: the run was cut short. Until then, {met}."
+    if report.slo_eased_by:
+        return f"The gate failed: the server {less_work(report.slo_eased_by)}. With that, {met}."
     return f"The gate failed: {met}."
 
 
@@ -332,7 +336,6 @@ def _tiles(report: Report) -> dict[str, str]:
 
 def _chart_sections(report: Report, charts: RunCharts, more: Sequence[Block]) -> list[Block]:
     sides, which = {"": charts}, plots.FIRST_RUN if charts.runs > 1 else ""
-    offered = slices_plot(report.slices or list(report.by_stage.values()), report.lapse)
     conversations = []
     if report.session_split_ms:
         conversations.append(plots.shares("Where the average conversation's time went", _activities(report)))
@@ -342,6 +345,6 @@ def _chart_sections(report: Report, charts: RunCharts, more: Sequence[Block]) ->
         Section("Latency", [Row(plots.distributions(sides))], plots.DISTRIBUTIONS),
         *more,
         Section("Conversations", conversations, _SESSIONS),
-        Section("Over time", [plots.over_time(sides, None if which else report.steady), offered], which),
+        Section("Over time", [plots.over_time(sides, None if which else report.steady)], which),
         Section("Requests", [Row([plots.timeline(charts.timeline), plots.ttft_by_prompt(sides)])], which),
     ]

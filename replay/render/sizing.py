@@ -22,7 +22,7 @@ def assumptions(comparison: Comparison, target: TargetLoad) -> Iterator[str]:
         "The count of replicas assumes traffic like the trace's, dealt evenly, with each conversation kept on one "
         "replica, and replicas that share no bottleneck. It has nothing to spare for peaks or for a replica that fails."
     )
-    if closed := [name for name, each in comparison.sizings.items() if _is_a_bound(each, target)]:
+    if closed := [name for name, each in comparison.sizings.items() if _is_a_closed_rate(each, target)]:
         yield (
             f"The rate of {listed(closed)} is that of a closed loop, whose users wait for a slow server. Arrivals do "
             "not, and queue at a lower rate: `replay sweep --slo` finds that one."
@@ -52,7 +52,8 @@ def _load(target: TargetLoad, load: float) -> str:
 
 def _replicas(sizing: Sizing, target: TargetLoad) -> str:
     replicas = counted(sizing.replicas_needed or 0, "replica")
-    return f"at least {replicas}" if _is_a_bound(sizing, target) else replicas
+    is_a_bound = _is_a_closed_rate(sizing, target) or (sizing.point and sizing.point.eased_by)
+    return f"at least {replicas}" if is_a_bound else replicas
 
 
 def _bill(sizing: Sizing, comparison: Comparison) -> str:
@@ -67,8 +68,8 @@ def _amount(value: float | None) -> str:
     return f"{value:.3g}" if value < 1 else f"{value:,.2f}".removesuffix(".00")
 
 
-def _is_a_bound(sizing: Sizing, target: TargetLoad) -> bool:
-    return target.axis is Axis.RATE and bool(sizing.point and sizing.point.concurrency)
+def _is_a_closed_rate(sizing: Sizing, target: TargetLoad) -> bool:
+    return target.axis is Axis.RATE and bool(sizing.point and not sizing.point.has_arrivals)
 
 
 def _is_a_fleet(sizing: Sizing) -> bool:

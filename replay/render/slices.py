@@ -1,12 +1,13 @@
 """A run over time: the tables and the plot of its slices and stages, and the words on its recovery."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from replay.analyze.metrics import Latency, LatencyMetric, Rate
 from replay.analyze.recovery import Lapse
 from replay.analyze.slices import Slice
 from replay.render import plots
-from replay.render.blocks import Json, Plot, Table, number, percent
+from replay.render.blocks import WEAK, Json, Plot, Table, number, percent
 
 _CAPTION = "Counts and latencies (ms) are of the requests that came due in a stretch, and rates of what ended in it."
 
@@ -28,7 +29,9 @@ def slices_table(title: str, slices: Sequence[Slice], names: Sequence[str] = ())
     for statistic, latency in ("median", first), ("p99", first), ("median", Latency.TPOT):
         if any(each.has(latency) for each in lines):
             metric = LatencyMetric(statistic, latency)
-            columns[f"{latency.label}\n{statistic}"] = [number(each.values[metric]) for each in lines]
+            columns[f"{latency.label}\n{statistic}"] = [
+                number(each.values[metric]) + (WEAK if metric in each.weak else "") for each in lines
+            ]
     if any(each.values[Rate.OUTPUT] for each in lines):
         columns["output\ntokens/s"] = [number(each.values[Rate.OUTPUT]) for each in lines]
     if any(each.figures.slo_attainment is not None for each in slices):
@@ -37,10 +40,11 @@ def slices_table(title: str, slices: Sequence[Slice], names: Sequence[str] = ())
     return Table(title, list(columns), rows, caption=_CAPTION)
 
 
-def stages_table(stages: Mapping[str, Slice]) -> Table:
+def stages_table(stages: Mapping[str, Slice], with_caption: bool) -> Table:
     """A single stage says nothing that the whole run does not."""
     shown = stages if len(stages) > 1 else {}
-    return slices_table("By stage", list(shown.values()), list(shown))
+    table = slices_table("By stage", list(shown.values()), list(shown))
+    return table if with_caption else replace(table, caption="")
 
 
 def slices_plot(slices: Sequence[Slice], lapse: Lapse | None) -> Plot:
@@ -53,7 +57,7 @@ def slices_plot(slices: Sequence[Slice], lapse: Lapse | None) -> Plot:
     data = [
         plots.line_of(name, edges, [value for value in values for _ in range(2)], colour)
         for name, (values, colour) in rates.items()
-        if any(value is not None for value in values)
+        if len(slices) > 1 and any(value is not None for value in values)
     ]
     layout: Json = {"xaxis": plots.axis_of("seconds from the start"), "hovermode": "x unified", "showlegend": True}
     layout["yaxis"] = plots.axis_of("requests/s") | {"rangemode": "tozero"}

@@ -9,7 +9,7 @@ from replay.analyze.figures import Figures
 from replay.analyze.metrics import Rate
 from replay.render import sweep_plots
 from replay.render.blocks import WEAK, WEAK_NOTE, Block, Facts, Row, Section, Table, View
-from replay.render.findings import doubts_of, rates, warning_codes
+from replay.render.findings import doubts_of, less_work, rates, warning_codes
 from replay.render.report import groups_table, server_and_dates
 from replay.render.slo import standing_columns
 
@@ -33,10 +33,14 @@ def sweep_view(sweep: Sweep) -> View:
 
 def conclusion(sweep: Sweep) -> str:
     if sweep.goal is None:
-        return _throughput_conclusion(sweep)
-    if sweep.axis is Axis.RATE:
-        return rate_conclusion(sweep.bracket, sweep.goal)
-    return users_conclusion(sweep.bracket, sweep.goal)
+        found = _throughput_conclusion(sweep)
+    elif sweep.axis is Axis.RATE:
+        found = rate_conclusion(sweep.bracket, sweep.goal)
+    else:
+        found = users_conclusion(sweep.bracket, sweep.goal)
+    if sweep.best and (codes := sweep.steps[sweep.best].report.eased_by):
+        return f"{found} But the server {less_work(codes)}, so it may hold less."
+    return found
 
 
 def rate_conclusion(bracket: Bracket, goal: Goal) -> str:

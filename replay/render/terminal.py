@@ -46,15 +46,17 @@ def print_line(text: str = "", style: str = "") -> None:
 
 
 def print_table(table: Table) -> None:
-    view = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    columns = list(zip(table.header, *table.rows, strict=True))
+    gap = 1 if _fits_only_closer(columns, table.text_columns) else 2
+    view = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
     least_width = 0
-    for index, cells in enumerate(zip(table.header, *table.rows, strict=True)):
+    for index, cells in enumerate(columns):
         is_text = index in table.text_columns
         pieces = (piece for cell in cells for piece in cell.split(None if is_text else "\n"))
         width = min(max(map(cell_len, pieces), default=0), _LONGEST_WORD if is_text else sys.maxsize)
         justify: JustifyMethod = "left" if is_text else "right"
         view.add_column(Text(cells[0]), justify=justify, no_wrap=not is_text, overflow="fold", min_width=width)
-        least_width += 2 + width
+        least_width += gap + width
     for row in table.rows:
         view.add_row(*(Text(printable(cell), _STYLES.get(cell, "")) for cell in row))
     print_line()
@@ -64,6 +66,14 @@ def print_table(table: Table) -> None:
     Console(width=max(Console().width, least_width)).print(view, crop=False)
     if table.caption:
         print_line(table.caption, "dim")
+
+
+def _fits_only_closer(columns: list[tuple[str, ...]], text_columns: tuple[int, ...]) -> bool:
+    """Whether one space between the columns, and not two, saves a row from being broken over two lines."""
+    can_break = any(" " in cell for index, cells in enumerate(columns) if index in text_columns for cell in cells)
+    width = sum(max(cell_len(line) for cell in cells for line in cell.split("\n")) for cells in columns)
+    gaps = len(columns) - 1
+    return can_break and width + gaps <= Console().width < width + 2 * gaps
 
 
 def print_doubts(doubts: Iterable[Doubt]) -> None:

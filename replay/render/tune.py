@@ -8,7 +8,7 @@ from replay.analyze.verify import Soundness
 from replay.render import verify
 from replay.render.blocks import NONE, Block, Doubt, Facts, Section, Table, Text, View
 from replay.render.compare import compare_view
-from replay.render.findings import doubts_of
+from replay.render.findings import doubts_of, less_work
 from replay.units import counted
 
 _OUTCOMES = {
@@ -43,6 +43,8 @@ def conclusion(found: Tuning) -> str:
     capacity = found.winner.capacity or 0
     load = counted(int(capacity), "user") if found.axis is Axis.CONCURRENCY else f"{capacity:g} requests/s"
     holds = f"{found.winner.name} holds the most within the SLO: {load}."
+    if found.best.point and (codes := found.best.point.eased_by):
+        holds += f" It {less_work(codes)}, so it may hold less."
     if not found.runner_up:
         return f"{holds} No other configuration could be held against it."
     if found.best.confirmation is Confirmation.CONFIRMED:

@@ -13,7 +13,7 @@ _CONDITIONS = {
     Condition.LOAD_COLD: "under load, cold",
     Condition.LOAD_WARM: "under load, warm",
     Condition.AFTER_PRESSURE: "under load, after pressure on the cache",
-    Condition.FILLER: "as load",
+    Condition.FILLER: "under load, asked once",
 }
 _DAMAGE = {
     Damage.LEAK: "held another conversation's code",
@@ -34,6 +34,11 @@ _UNCHECKED = {
     Unchecked.NO_PRESSURE: "Nothing was pushed out of the cache, so eviction was not checked. Raise --pressure.",
     Unchecked.MANY_FAILED: "Over a tenth of the requests failed, and went unchecked. Lower --concurrency.",
 }
+_METHOD = {
+    "Canaries": "Some conversations carry a code, and ask for it. Another's code in a reply proves a leak.",
+    "With itself": "Each prompt is asked alone and under load, with a cold cache and a warm one.",
+    "Gap": "Where two replies part, how far the log of the odds between their tokens moved. Rounding moves it little.",
+}
 _SHOWN_CHARACTERS = 400  # of a reply: enough to see damage, with two side by side on a screen
 
 
@@ -45,6 +50,7 @@ def verify_view(found: Verification, subject: str, with_text: bool = True) -> Vi
         pairs = against.pairs if against and found.verdict is Soundness.DIFFERS else found.pairs
         tables = [_pair_table(each, "the reference" if pairs is not found.pairs else "") for each in pairs]
         blocks += [Section("The pairs that are furthest apart", tables)] if found.verdict is Soundness.SOUND else tables
+        blocks.append(Section("How it was checked", [Facts(_METHOD)]))
     return View("verify", subject, conclusion(found), [*map(Doubt, notes(found))], blocks)
 
 
@@ -61,7 +67,8 @@ def conclusion(found: Verification) -> str:
 
 
 def notes(found: Verification) -> list[str]:
-    return [_UNCHECKED[each] for each in found.not_checked]
+    """Canaries that caught a leak have shown enough."""
+    return [_UNCHECKED[each] for each in found.not_checked if not (each is Unchecked.NO_CODES and found.leaks)]
 
 
 def checks_of(found: Verification) -> list[Check]:

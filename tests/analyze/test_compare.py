@@ -84,6 +84,21 @@ def test_the_rate_of_a_closed_loop_gives_only_the_least_that_a_target_rate_needs
     assert found["conclusion"].startswith("20 requests/s need at least 3 replicas of small.")
 
 
+def test_a_trace_with_no_times_under_a_cap_is_a_closed_loop_too(tmp_path):
+    rows = [row(i, arrival_ns=0, due=0, wait=i // 4 * 290) for i in range(64)]
+    path = write(tmp_path / "r.parquet", rows, {"settings": {"load": {"max_in_flight": 4}}})
+    assert "need at least 2 replicas" in replay.compare(path, slo="tpot=1s", target_rate=20)["conclusion"]
+
+
+@pytest.mark.parametrize(("service_ms", "replicas"), [(90, 10), (125, None)])
+def test_a_run_at_the_traces_own_times_sizes_no_fleet_if_its_queue_grew(tmp_path, service_ms, replicas):
+    """Ten requests a second arrive at a server that takes one at a time."""
+    rows = [row(i, ttft=20 + i * max(service_ms - 100, 0), tokens=5) for i in range(200)]
+    found = replay.compare(write(tmp_path / "r.parquet", rows), slo="ttft=10s", target_rate=95)
+    assert found["configurations"][0]["replicas_needed"] == replicas
+    assert ("queue_grew" in [each["code"] for each in found["warnings"]]) is (replicas is None)
+
+
 def test_each_configuration_may_have_its_own_price(sweeps, tmp_path):
     found = replay.compare({"small": sweeps[0], "tp=4": tmp_path / "big"}, gpus=[1, 4], gpu_hour_price=[10, 1])
     assert found == compare(*sweeps, "--gpu-hour-price", 10, "--gpu-hour-price", 1) and found["best"]["name"] == "tp=4"

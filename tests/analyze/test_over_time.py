@@ -45,6 +45,11 @@ def test_each_stage_has_the_load_that_was_offered_and_what_was_served(spike):
     assert [each["slo_attainment"] for each in stages.values()] == [1, 20 / 80, 49 / 80]
 
 
+def test_the_last_moment_of_a_run_is_no_slice_with_a_rate_of_its_own(spike):
+    (only,) = replay.summarize(spike, slice_s=29.89)["slices"]
+    assert (only["end_s"], only["request_throughput"]) == (approx(29.899), approx(210 / 29.899))
+
+
 def test_the_slices_add_up_to_the_run(spike):
     report = replay.summarize(spike, slice_s=4)
     slices = report["slices"]

@@ -4,7 +4,12 @@ import pytest
 from pytest import approx
 
 import replay
+from replay.analyze.findings import Code
+from replay.analyze.report import report_on
+from replay.analyze.runs import read_runs
+from replay.analyze.slo import Slo
 from replay.analyze.spoils import SPOILS
+from replay.render.report import attainment_sentence
 from tests.analyze.results import ns, row, write
 
 TTFT, TPOT, ITL, E2E, OUTPUT = KEYS = (
@@ -46,7 +51,7 @@ CASES = {
         {TTFT, TPOT, ITL},
         set(),
     ),
-    "hidden_tokens": (lambda x: {"at": at(x, range(900, 1300, 20)), "first_chunk_tokens": 2}, set(), {TPOT}),
+    "hidden_tokens": (lambda x: {"at": at(x, range(900, 1300, 20)), "first_chunk_tokens": 2}, {TPOT}, set()),
     "shared_events": (lambda x: {"at": at(x, FOUR_AN_EVENT), "first_chunk_tokens": 4}, set(), {ITL}),
     "length_mismatch": (lambda x: {"tokens": 20, "output_tokens": 40, "finish_reason": "stop"}, set(), {E2E, OUTPUT}),
     "prompt_mismatch": (lambda x: {"server_input_tokens": 300}, set(), {TTFT, E2E, OUTPUT}),
@@ -103,7 +108,9 @@ def test_a_spoiled_point_wins_no_comparison_unless_all_are_alike(tmp_path, code)
     assert (best and best["name"]) == (None if OUTPUT in untrue else "odd")
 
 
-@pytest.mark.parametrize("code", [code for code, (_, untrue, _) in CASES.items() if TPOT in untrue])
+@pytest.mark.parametrize(
+    "code", [code for code, (_, untrue, _) in CASES.items() if TPOT in untrue and code != "hidden_tokens"]
+)
 def test_an_untrue_figure_meets_no_slo_but_the_others_can(tmp_path, code):
     path = write(tmp_path / "r", run(CASES[code][0]))
     assert [replay.summarize(path, slo=slo)["slo_attainment"] for slo in ("tpot=1s", "e2e=5s")] == [0, 1]
@@ -133,10 +140,47 @@ def test_an_slo_is_held_against_the_highest_tpot_that_hidden_tokens_allow(tmp_pa
     hidden = run(CASES["hidden_tokens"][0])  # 20 ms between events
     path = write(tmp_path / "hidden", hidden)
     assert [replay.summarize(path, slo=slo)["slo_attainment"] for slo in ("tpot=15ms", "tpot=21ms")] == [0, 1]
+    assert [bool(replay.compare(path, slo=slo)["best"]) for slo in ("tpot=15ms", "tpot=21ms")] == [False, True]
 
     quick_start = run(lambda _: {"at": range(100, 500, 20), "first_chunk_tokens": 2})
     few_waited_long = write(tmp_path / "shared", [*quick_start[:50], *hidden[50:]])
     assert replay.summarize(few_waited_long, slo="tpot=15ms")["slo_attainment"] == 1
+
+
+def test_a_reply_that_can_hide_only_some_of_its_extra_tokens_has_no_tpot_either(tmp_path):
+    quick_start = run(lambda _: {"at": range(100, 500, 20), "first_chunk_tokens": 2})
+    rows = [*run(CASES["hidden_tokens"][0])[:40], *quick_start[40:50], *run()[50:]]
+    summary = replay.summarize(write(tmp_path / "r", rows))
+    assert (summary["samples"]["tpot"], summary["min_tpot_ms"]) == (10, approx(20))
+
+
+def test_a_server_that_counts_accepted_tokens_hides_none(tmp_path):
+    counted = {"server_metrics": {"counted": {"drafts": 1200, "accepted_tokens": 1200}}}
+    summary = replay.summarize(write(tmp_path / "r", run(CASES["hidden_tokens"][0]), counted))
+    assert (summary[TPOT], summary["spoiled"]) == (approx(10), {})
+
+
+# Columns, what the run asked of its server, and whether the server then did less than that.
+LESS_WORK = {
+    "cut prompts": ("prompt_mismatch", CASES["prompt_mismatch"][0], {}, True),
+    "a better tokenizer": ("prompt_mismatch", lambda _: {"server_input_tokens": 800}, {}, False),
+    "forced replies that end early": ("length_mismatch", CASES["length_mismatch"][0], {"forces_length": True}, True),
+    "free replies that end early": ("length_mismatch", CASES["length_mismatch"][0], {"forces_length": False}, False),
+    "a salt that was ignored": ("warm_cache", CASES["warm_cache"][0], {"fresh_cache": "cache_salt"}, True),
+    "a cache that was left warm": ("warm_cache", CASES["warm_cache"][0], {}, False),
+}
+
+
+@pytest.mark.parametrize("case", LESS_WORK)
+def test_a_server_that_did_less_than_it_was_asked_passes_no_slo_gate(tmp_path, case):
+    code, columns, asked, did_less = LESS_WORK[case]
+    path = write(tmp_path / "r", run(columns), {"server": asked})
+    report = report_on(path, read_runs(path), Slo.parse("e2e=5s"))
+    assert report.audit.has(Code(code)) and report.figures.slo_attainment == 1
+    assert report.meets(0.99) is not did_less
+    assert (code in attainment_sentence(report, 0.99)) is did_less
+    assert report_on(path, read_runs(path), Slo.parse("tpot=1s")).meets(0.99)
+    assert ("at least" in replay.compare(path, slo="e2e=5s", target_rate=10)["conclusion"]) is did_less
 
 
 def test_speculative_decoding_is_no_hidden_reasoning(diff):

@@ -177,3 +177,9 @@ def test_every_finding_has_its_words():
         return [each for own in kind.__subclasses__() for each in (own, *kinds(own))]
 
     assert set(kinds(Finding)) - set(words.registry) == {OfReplies}
+
+
+def test_two_warnings_with_one_cause_give_its_cure_once(tmp_path):
+    rows = [row(i, lag=200) for i in range(50)]
+    said = cli("report", write(tmp_path / "late.parquet", rows)).stderr
+    assert "load_not_held" in said and "client_lag" in said and said.count("--workers") == 1

@@ -157,8 +157,11 @@ def judge_level(run: Run, goal: Goal | None) -> Step:
         level = assess_users(load.concurrency, got, times)
     elif got and load.rate:
         level = assess_rate(load.rate, got, times, goal.slo)
-        if met and level.queue_grew:
-            audit = found.audit.adding([QueueGrew(got, level.pace)])
+    is_scheduled = found.request_rate < math.inf
+    if met and is_scheduled and (rate := got or _rate_due(run)):
+        pace = _queue_pace(times)
+        if pace and _outruns(rate, pace):
+            audit = found.audit.adding([QueueGrew(rate, pace)])
             found, met = msgspec.structs.replace(found, audit=audit), False
     if met and not all(each.is_known for each in stood):
         met = None
@@ -189,7 +192,7 @@ def assess_rate(rate: float, got: float, times: RequestTimes, slo: Slo) -> Level
     pace = _throughput(times) if queue_pace is None or times.finished.mean() < 0.5 else queue_pace
     return replace(
         _level(Axis.RATE, rate, got, times, pace),
-        queue_grew=queue_pace is not None and got > queue_pace * (1 + _GROWTH),
+        queue_grew=queue_pace is not None and _outruns(got, queue_pace),
         excess=max(_excess(score, requests / times.finished.sum()) for score in times.scores),
         span_s=span_s,
         at_once=_as_if_at_once(times, slo, span_s),
@@ -230,6 +233,10 @@ def _excess(score: Score, growth: float) -> float:
     return score.missed * growth / (misses_allowed(round(score.requests * growth), score.share) + 0.5)
 
 
+def _outruns(rate: float, pace: float) -> bool:
+    return rate > pace * (1 + _GROWTH)
+
+
 def _queue_pace(times: RequestTimes) -> float | None:
     """If a queue stood through the end of the run, the requests a second that left it: the server's capacity."""
     order = np.argsort(times.due_s, kind="stable")
@@ -268,18 +275,24 @@ def _alone(times: RequestTimes) -> Mask:
 
 def _load_got(run: Run) -> float | None:
     """A rate is the one that was asked for, unless clearly fewer came due both in the window and in the whole run."""
-    load, requests = run.metadata.settings.load, run.requests
+    load = run.metadata.settings.load
     if load.concurrency:
         return min(load.concurrency, run.conversations.count)
     if not load.rate or load.rate == math.inf:
         return None
-    due = known(requests.due[run.owed & ~requests.lost])
+    came_due = _rate_due(run)
+    return load.rate if came_due is None or came_due * _CHANCE >= load.rate else float(f"{came_due:.3g}")
+
+
+def _rate_due(run: Run) -> float | None:
+    """The requests that came due a second, in the whole run or its window, whichever had more."""
+    due = known(run.requests.due[run.owed & ~run.requests.lost])
     if run.broken_off or len(due) < 2 or not np.ptp(due):
-        return load.rate
+        return None
     came_due = (len(due) - 1) / float(np.ptp(due)) * 1e3
     if isinstance(window := run.steady, Window):
         came_due = max(came_due, total((due >= window.start) & (due < window.end)) / (window.end - window.start) * 1e3)
-    return load.rate if came_due * _CHANCE >= load.rate else float(f"{came_due:.3g}")
+    return came_due
 
 
 def _was_hopeless(run: Run) -> bool:

@@ -40,6 +40,10 @@ class WarmCache(Finding, frozen=True):
     avoided_by: str | None  # the means by which the run tried to find it cold
     compiled: bool  # the trace's own reuse was counted by `replay`
 
+    @property
+    def eased(self) -> bool:
+        return bool(self.avoided_by)
+
 
 class WhyUnknown(Enum):
     NOT_REPORTED = auto()

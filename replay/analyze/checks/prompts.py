@@ -21,6 +21,8 @@ _SLOPES = -0.03, 0.08  # more is allowed upwards, since longer prompts tend to h
 _LEAST_SPREAD_TOKENS = 3  # that a slope must explain: merges at the seams alone move a count by a token or two
 _STANDARD_ERRORS = 4  # every run is tested, so chance must almost never pass
 _FEWEST_FOR_A_SLOPE = 5  # fewer points lie on a line by chance
+_CUT_TO = 0.5  # of a prompt's tokens: a better tokenizer than the trace's may save nearly as much, on code
+_MANY_CUT = 0.01  # of the prompts: enough to decide a p99
 
 
 class PromptMismatch(Finding, frozen=True):
@@ -31,6 +33,11 @@ class PromptMismatch(Finding, frozen=True):
     slope: float  # the tokens that the server counts more, for each of the trace's
     server_tokens: int
     trace_tokens: int
+    cut: int  # of the shorter ones, those that no tokenizer explains
+
+    @property
+    def eased(self) -> bool:
+        return self.cut >= _MANY_CUT * self.prompts
 
 
 def check_prompts(run: Run) -> Iterator[Finding]:
@@ -51,7 +58,8 @@ def check_prompts(run: Run) -> Iterator[Finding]:
     slope = max((_clear_slope(each.input_tokens, each.tokens_in) for each in alike), key=abs, default=0)
     if shorter or longer or slope:
         ours = total(prompts.input_tokens) + total(prompts.tool_tokens)
-        yield PromptMismatch(shorter, longer, len(prompts), slope, total(prompts.tokens_in), ours)
+        cut = total((added < -slack) & (prompts.tokens_in <= _CUT_TO * prompts.input_tokens))
+        yield PromptMismatch(shorter, longer, len(prompts), slope, total(prompts.tokens_in), ours, cut)
 
 
 def length_ratio(requests: Requests) -> float:

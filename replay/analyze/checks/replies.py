@@ -12,6 +12,7 @@ from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 
 _OFTEN = 0.1  # of the replies; what is rarer gets only a note
+_FULL_LENGTH = 0.95  # of the tokens asked: a server that leaves its end token uncounted lacks less, in replies of 20
 
 
 class Bursts(Finding, frozen=True):
@@ -35,6 +36,11 @@ class LengthMismatch(Finding, frozen=True):
     all_counted: bool
     forced: bool | None
     under_grammar: int  # of the shorter ones
+
+    @property
+    def eased(self) -> bool:
+        against_orders = bool(self.forced) and self.shorter > self.under_grammar
+        return against_orders and self.got_tokens < _FULL_LENGTH * self.asked_tokens
 
 
 class HeldTokens(OfReplies, frozen=True):

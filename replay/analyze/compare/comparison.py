@@ -21,7 +21,7 @@ from replay.analyze.report import NoTpot
 from replay.analyze.run import Run
 from replay.analyze.runs import result_paths
 from replay.analyze.slo import Slo
-from replay.analyze.spoils import comparable
+from replay.analyze.spoils import comparable, spoils_slo
 from replay.analyze.steady import ThinWindow
 from replay.errors import InputError, setting
 from replay.settings import for_each
@@ -170,7 +170,7 @@ def compare(
     doubts = comparable([(point.audit.findings, point.audit.work) for point in points], goal.slo if goal else None)
     for point, doubted in zip(points, doubts, strict=True):
         point.spoiled = {metric: doubted[metric.quantity] for metric in point.values if metric.quantity in doubted}
-        point.slo_spoiled = goal is not None and any(latency in doubted for latency in goal.slo.latencies)
+        point.slo_spoiled = goal is not None and spoils_slo(doubted, goal.slo)
     mark_frontier(points)
 
     eligible = [x for x in points if x.is_candidate and (goal is None or (x.meets_slo and not x.slo_spoiled))]

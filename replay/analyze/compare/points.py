@@ -1,5 +1,6 @@
 """A configuration at one load: its speed and cost in the steady window, and whether it met the SLO."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Self
@@ -89,6 +90,15 @@ class Point(msgspec.Struct, kw_only=True):
     @property
     def is_steady(self) -> bool:
         return any(report.steady for report in self.reports)
+
+    @property
+    def has_arrivals(self) -> bool:
+        """Its requests came on a schedule, and not as users or slots fell free."""
+        return self.reports[0].request_rate < math.inf
+
+    @property
+    def eased_by(self) -> list[Code]:
+        return list(dict.fromkeys(code for report in self.reports for code in report.eased_by))
 
     @property
     def is_candidate(self) -> bool:

@@ -59,7 +59,7 @@ def size(target: TargetLoad, points: Sequence[Point]) -> Sizing:
         held = [(point.users, point) for point in points if point.users]
     else:
         # A closed loop's users wait for a slow server, and arrivals do not. So its rate is a last resort.
-        open_loops = [point for point in points if not point.concurrency]
+        open_loops = [point for point in points if point.has_arrivals]
         held = [(rate, point) for point in open_loops or points if (rate := _rate(point))]
     if not held:
         return Sizing()
