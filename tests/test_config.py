@@ -47,6 +47,25 @@ def test_flags_override_the_file_and_another_pace_replaces_its_own(serve, trace_
     assert not unused.requests and all(request.body["ignore_eos"] for request in server.requests)
 
 
+def test_a_label_or_a_header_overrides_only_the_one_of_its_name(serve, trace_of, config, tmp_path):
+    server = serve()
+    path = config('label = { gpu = "H100", pr = 1 }\nheader = { X-Team = "search", X-Tier = "free" }')
+    flags = ["--url", server.url, "--label", "pr=2", "--header", "x-tier: paid"]
+    cli("run", trace_of(1), "-o", tmp_path / "r.parquet", "--config", path, *flags)
+    assert metadata_of(tmp_path / "r.parquet")["settings"]["labels"] == {"gpu": "H100", "pr": "2"}
+    assert [server.requests[0].headers[name] for name in ("x-team", "x-tier")] == ["search", "paid"]
+
+
+def test_a_gate_is_added_to_those_of_the_file(serve, trace_of, config, tmp_path):
+    path = config(f'url = ["{serve().url}", "{serve().url}"]\nmax_regression = {{ request_goodput = "5%" }}')
+    flags = ["-o", tmp_path / "out", "--config", path, "--max-regression", "median_ttft_ms=5%"]
+    assert "--slo" in cli("ab", trace_of(1), *flags, expect=2).stderr  # which only the file's gate needs
+
+
+def test_a_key_that_is_like_no_other_gets_no_guess(config):
+    assert "Did you mean" not in cli("run", "--config", config("zzz = 4"), expect=2).stderr
+
+
 @pytest.mark.parametrize("command", ["run", "ab", "sweep", "verify"])
 def test_an_unknown_key_is_refused_with_the_nearest(command, config):
     assert "Did you mean `concurrency`?" in cli(command, "--config", config("concurency = 4"), expect=2).stderr

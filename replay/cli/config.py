@@ -7,6 +7,7 @@ flags their defaults, so each value is read and checked by the same code as one 
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -24,6 +25,8 @@ Config = Annotated[
 
 _PACES = ("rate", "speed", "concurrency")  # a run has only one, so a flag for any of them overrides all in the file
 _TABLE_ENTRIES = {"headers": "{}: {}", "labels": "{}={}"}  # how a table's entry is typed
+# Repeatable flags that each set one named entry, and what ends its name. Such a flag overrides only that entry.
+_NAME_ENDS = {"headers": "[:=]", "labels": "=", "max_regression": "="}
 _FILES = ("ca_cert",)  # besides the flags that take a Path
 
 
@@ -35,20 +38,43 @@ class _Key(NamedTuple):
 class Configurable(TyperCommand):
     """A command that has `--config`."""
 
+    own_tables: tuple[str, ...] = ()  # keys that are no flags, and that the command reads itself
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given, _, _ = self.make_parser(ctx).parse_args(list(args))
         if isinstance(given.get("config"), str) and not given.get("help"):
             path = Path(given["config"])
-            defaults = defaults_from(self.settings_in(read_settings(path)), self, path)
+            defaults = defaults_from(read_settings(path), self, path)
             if given.get("concurrency"):
                 defaults.pop("max_in_flight", None)
             if any(given.get(name) for name in _PACES):
                 defaults = {name: value for name, value in defaults.items() if name not in _PACES}
             ctx.default_map = defaults
+            args = [*self._entries_left(defaults, given), *args]
         return super().parse_args(ctx, args)
 
-    def settings_in(self, table: dict[str, Any]) -> dict[str, Any]:
-        return table
+    def _entries_left(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+        """As flags: the file's entries that no flag names. A default is dropped whole once its flag is given."""
+        flags = []
+        for parameter in self.params:
+            name = parameter.name or ""
+            if name in _NAME_ENDS and given.get(name):
+                overridden = {_name_of(entry, name) for entry in given[name]}
+                left = [entry for entry in defaults.get(name, []) if _name_of(entry, name) not in overridden]
+                flags += [word for entry in left for word in (parameter.opts[0], entry)]
+        return flags
+
+
+def _name_of(entry: str, parameter: str) -> str:
+    return re.split(_NAME_ENDS[parameter], entry, maxsplit=1)[0].strip().lower()
+
+
+def own_table(path: Path, name: str) -> Any:
+    return next((value for key, value in read_settings(path).items() if _plain(key) == name), None)
+
+
+def _plain(key: str) -> str:
+    return key.lower().lstrip("-").replace("-", "_")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -60,21 +86,25 @@ def read_settings(path: Path) -> dict[str, Any]:
     )
 
 
-def defaults_from(table: Mapping[str, Any], command: Any, path: Path) -> dict[str, Any]:
+def defaults_from(table: Mapping[str, Any], command: Configurable, path: Path) -> dict[str, Any]:
     """The file's values by the names of the command's parameters. Its paths start from its own folder."""
     keys, defaults = _keys_of(command), {}
     taken: dict[str, str] = {}  # by parameter: the key that set it, as that was written
     for written, value in table.items():
-        name = written.lower().lstrip("-").replace("-", "_")
-        if name not in keys:
-            nearest = difflib.get_close_matches(name, keys, n=1, cutoff=0)[0]
+        name = _plain(written)
+        if name not in keys and name not in command.own_tables:
+            near = difflib.get_close_matches(name, [*keys, *command.own_tables], n=1)
+            guess = f"Did you mean `{near[0]}`? " if near else ""
             raise InputError(
-                f"{path} has the key `{written}`, which is not a setting here. Did you mean `{nearest}`? "
+                f"{path} has the key `{written}`, which is not a setting here. {guess}"
                 f"The keys are the flags of `replay {command.name} --help`, with underscores."
             )
+        target = keys[name].parameter.name if name in keys else name
+        if taken.setdefault(target, written) != written:
+            raise InputError(f"{path} has both `{taken[target]}` and `{written}`, which are one setting.")
+        if name not in keys:
+            continue
         parameter = keys[name].parameter
-        if taken.setdefault(parameter.name, written) != written:
-            raise InputError(f"{path} has both `{taken[parameter.name]}` and `{written}`, which are one setting.")
         names_file = is_path(command, parameter.name) or parameter.name in _FILES
         try:
             defaults[parameter.name] = _as_typed(value, keys[name], path.parent if names_file else None)

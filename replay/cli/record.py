@@ -34,7 +34,8 @@ def record(
     recording = record(url, output, host, port, ready, say)
     for cause, count in recording.left_out.items():
         say(f"Not recorded ({count:,}): {cause}.")
-    next_step = f" Next: replay convert {shlex.quote(str(output))} -o trace.parquet" if recording.calls else ""
+    convert = f"replay convert {shlex.quote(str(output))} -o trace.parquet --tokenizer YOUR_MODEL"
+    next_step = f" Next: {convert}" if recording.calls else ""
     say(f"Recorded {counted(recording.calls, 'call')} in {output}.{next_step}")
     if recording.failure:
         raise ReplayError(f"The recording stopped early: {recording.failure}.")

@@ -3,17 +3,16 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from replay.cli.config import Configurable, read_settings
+from replay.cli.config import Configurable, own_table
 from replay.cli.console import print_json, say
 from replay.cli.flags import MAIN, Details, Html, Json, Url, option, takes
 from replay.cli.options import settings_flags
 from replay.cli.output import Form, check_outputs, show, write_page, write_text
 from replay.cli.study import Force, Output, level_flags
-from replay.errors import InputError
 from replay.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,12 +20,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_FINDINGS = "tune.json"
-
 
 class _WithGrid(Configurable):
-    def settings_in(self, table: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in table.items() if key != "grid"}
+    own_tables = ("grid",)
 
 
 @app.command(cls=_WithGrid, epilog="Example: replay tune study.toml -o tuned --html tuned.html")
@@ -54,13 +50,13 @@ def tune(
     from replay.render.documents import as_json as document_of
     from replay.render.terminal import print_line
     from replay.render.tune import tune_view
-    from replay.study.folder import open_folder
     from replay.study.grid import candidates_of
     from replay.study.server import ServerCommand
     from replay.study.tune import TunePlan, tune
+    from replay.study.tune_folder import FINDINGS, open_tune_folder, start_afresh
     from replay.trace.read import TraceFile
 
-    candidates = candidates_of(read_settings(config).get("grid"), ServerCommand.parse(launch))
+    candidates = candidates_of(own_table(config, "grid"), ServerCommand.parse(launch))
     plan = TunePlan(trace, output, replace(settings, url=url, load=sweep_plan.any_level), sweep_plan, candidates, force)
     TraceFile(trace).verify()
     if dry_run:
@@ -70,16 +66,11 @@ def tune(
             print_line(f"{candidate.name}  {candidate.command.shown}")
         return
 
-    findings = output / _FINDINGS
-    with open_folder(output, {"task": "tune", "launch": [each.command.identity for each in candidates]}) as folder:
-        if findings in folder.contents() and not (force or folder.differences()):
-            raise InputError(
-                f"{output} already holds this whole study, so nothing was sent. Pass --force to run it again, or see "
-                f"what it found in {findings}."
-            )
-        folder.check(findings)
+    findings = output / FINDINGS
+    with open_tune_folder(plan) as folder:
         check_outputs([html], force or bool(html and folder.made(html)), [trace])
-        folder.clear()
+        if force:
+            start_afresh(plan, folder)
         with live_view() as watcher:
             found = tune(plan, watcher)
         with folder.making(findings):
@@ -87,7 +78,7 @@ def tune(
         say(f"Results are in {output}.")
         show(found, tune_view(found), Form.of(as_json, details=details))
         if html:
-            check_outputs([html], force)  # one may have appeared meanwhile
+            check_outputs([html], force or folder.made(html))  # one may have appeared meanwhile
             with folder.making(html, force=True):
                 write_page(html, tune_view(found, with_charts=True), [trace])
             say(f"Wrote {html}")

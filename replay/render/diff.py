@@ -183,7 +183,7 @@ def _claims(diff: Diff) -> Iterator[str]:
     if clear and not repeated:
         yield "Runs of one server differ too, so confirm it with replay ab."
     elif happened:
-        yield "Two runs of one server can differ as much, so that is no verdict: replay ab gives one."
+        yield "Two runs of one server can differ as much, so that is no verdict: replay ab --runs 3 gives one."
 
 
 def _why_slower(diff: Diff) -> Iterator[str]:

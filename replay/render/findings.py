@@ -612,6 +612,15 @@ def _(found: capacity.NotDrained) -> str:
 
 
 @words.register
+def _(found: capacity.ServerDied) -> str:
+    how = "stopped listening" if found.exit_code is None else f"ended with code {found.exit_code}"
+    return (
+        f"The server {how} during {found.result}, which counts all the same. See its log in that folder. If the "
+        "load was not the cause, delete that result, and run this again."
+    )
+
+
+@words.register
 def _(found: capacity.QueueGrew) -> str:
     return (
         f"The requests met the SLO only because the trace ended: the server got through about {found.pace:.3g} of the "

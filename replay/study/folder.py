@@ -24,6 +24,7 @@ class Manifest(msgspec.Struct):
     files: dict[str, str | None] = {}  # by path from the folder: the SHA-256, or None while it is being made
     version: int = 1
     busy: dict[str, dict[str, float]] = {}  # by file and URL: the requests that a server still held when that run began
+    died: dict[str, int | None] = {}  # by file: the exit code, if any, of a launched server that died in that run
     seed: str | None = None  # only in version 1, where it shows that the runs were salted
 
 
@@ -45,9 +46,13 @@ class Folder:
             self.clear()
 
     def differences(self) -> list[str]:
-        """How the work in it differs from the work that it was opened for."""
+        """How the work in it differs from the work that it was opened for.
+
+        The log of a server that did not start is no work, so its command can be mended.
+        """
         old, new = self._manifest.purpose, self._purpose
-        names = [name for name in new | old if old.get(name) != new.get(name)] if self.contents() else []
+        has_work = any(path.suffix != ".log" for path in self.contents())
+        names = [name for name in new | old if old.get(name) != new.get(name)] if has_work else []
         return [f"{name} {json.dumps(old.get(name))}, not {json.dumps(new.get(name))}" for name in names]
 
     @property
@@ -61,6 +66,14 @@ class Folder:
         if held:
             self._manifest.busy[self._name(path)] = held
             self._save()
+
+    def deaths_in(self, path: Path) -> list[int | None]:
+        """The exit code of the server that died in that run, if one did."""
+        return [code for name, code in self._manifest.died.items() if name == self._name(path)]
+
+    def note_death(self, path: Path, exit_code: int | None) -> None:
+        self._manifest.died[self._name(path)] = exit_code
+        self._save()
 
     def contents(self) -> list[Path]:
         """The files in it that were made here, and have not been changed since."""
@@ -104,6 +117,7 @@ class Folder:
             each.unlink(missing_ok=True)
         self._manifest.files.pop(self._name(path), None)
         self._manifest.busy.pop(self._name(path), None)
+        self._manifest.died.pop(self._name(path), None)
         self._save()
 
     def _record(self, path: Path, digest: str | None) -> None:

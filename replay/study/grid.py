@@ -47,7 +47,8 @@ def candidates_of(grid: Any, command: ServerCommand) -> list[Candidate]:
     columns = {name: values if isinstance(values, list) else [values] for name, values in grid.items()}
     for name, values in columns.items():
         if name not in command.placeholders:
-            raise InputError(f"[grid] has `{name}`, but `launch` has no {{{name}}}, so it would change nothing.")
+            cure = "If it is a setting, move it above the line [grid]."
+            raise InputError(f"[grid] has `{name}`, but `launch` has no {{{name}}}, so it would change nothing. {cure}")
         if not values or not all(_is_value(each) for each in values):
             raise InputError(f"`{name}` in [grid] must be a list of strings, finite numbers, or true and false.")
         if len(set(map(_argument, values))) < len(values):

@@ -4,7 +4,8 @@ It starts the server, copies its output to the log without the secrets in it, an
 its own stdin is closed. The system closes that when the study dies, so even `kill -9` leaves no server on the GPUs.
 Being a process of its own, it also never holds the interpreter while a send is due.
 
-The study writes one `Order` to stdin as a line of JSON. The keeper exits with the server's code.
+The study writes one `Order` to stdin as a line of JSON. The keeper exits with the server's code. If the server ends
+by itself, the keeper also writes that code to a pipe at once, since its children may take much longer.
 """
 
 import contextlib
@@ -35,6 +36,7 @@ _POLL_S = 0.05
 class Order(msgspec.Struct):
     arguments: list[str]
     secrets: list[str]
+    exit_pipe: int  # its file descriptor
 
 
 def keep(order: Order, log: IO[bytes]) -> int:
@@ -59,12 +61,19 @@ def keep(order: Order, log: IO[bytes]) -> int:
     for wait in (lambda: os.read(0, 1), server.wait):
         threading.Thread(target=_signal_after, args=(wait, over), daemon=True).start()
     over.wait()
+    if server.returncode is not None:
+        with contextlib.suppress(OSError):  # the study may be gone
+            os.write(order.exit_pipe, bytes([_shell_code(server.returncode)]))
     copier.join(_LAST_WORDS_S)
     _write(f"\n{STOPPING}\n".encode(), order, log)
     _end_descendants()
     copier.join(_GRACE_S)
-    code = server.wait()
-    return 128 - code if code < 0 else code  # as a shell tells of a signal
+    return _shell_code(server.wait())
+
+
+def _shell_code(code: int) -> int:
+    """As a shell tells of a signal."""
+    return 128 - code if code < 0 else code
 
 
 def _signal_after(wait: Callable[[], object], over: threading.Event) -> None:
@@ -104,5 +113,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-if __name__ == "__main__":
-    sys.exit(keep(msgspec.json.decode(sys.stdin.buffer.readline(), type=Order), sys.stdout.buffer))
+def main() -> None:
+    order = sys.stdin.buffer.readline()
+    if order.endswith(b"\n"):  # or the study has died already
+        sys.exit(keep(msgspec.json.decode(order, type=Order), sys.stdout.buffer))

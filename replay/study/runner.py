@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from replay.analyze.capacity import Goal, NotDrained, Step, judge_level
+from replay.analyze.capacity import Goal, NotDrained, ServerDied, Step, judge_level
 from replay.analyze.findings import Finding
 from replay.analyze.report import Report
 from replay.analyze.run import Run
@@ -21,7 +21,7 @@ from replay.secrets import HIDDEN, hide_secrets, is_secret
 from replay.settings import Load, Settings
 from replay.study.drain import drain, pause_after
 from replay.study.folder import MANIFEST, Folder, open_folder
-from replay.study.server import ServerCommand, check_ports_free, launched
+from replay.study.server import LaunchedServer, ServerCommand, check_ports_free, launched
 from replay.trace.metadata import stored_settings
 from replay.trace.outcome import Stop, StopReason
 from replay.trace.output import check_output
@@ -67,7 +67,7 @@ class Study:
         self._plan, self._watcher, self._goal = plan, watcher, goal
         self._setups = dict(enumerate(setups))  # by side
         self._own_server = contextlib.ExitStack()
-        self._is_running: dict[int, Callable[[], bool]] = {}  # of the side whose server the study has started
+        self._launched: dict[int, LaunchedServer] = {}  # by side: the one server that the study has running
         self._last_routes: list[Route] = []
         self._pause_s = 0.0  # that the servers of the last run need
 
@@ -81,6 +81,7 @@ class Study:
         else:
             step = self._make(path, side, load, cutoff)
         self.findings += [NotDrained(url, held, str(path)) for url, held in self.folder.busy_at(path).items()]
+        self.findings += [ServerDied(exit_code, str(path)) for exit_code in self.folder.deaths_in(path)]
         return step
 
     def require_news(self, shown_by: str) -> None:
@@ -115,7 +116,10 @@ class Study:
         self.has_sent = True
         with self.folder.making(path):
             self.folder.note_busy(path, busy)
-            run(setup.trace.path, path, settings, Watcher(self.notify, progress))
+            try:
+                run(setup.trace.path, path, settings, Watcher(self.notify, progress))
+            finally:
+                self._note_death(side, path)
             made = Run.read(path)
             if made.hashes != self._hashes:  # it changed in the moment since it was checked
                 path.unlink()
@@ -126,20 +130,28 @@ class Study:
         self._last_routes, self._pause_s = routes, pause_after(step.report)
         return step
 
+    def _note_death(self, side: int, path: Path) -> None:
+        """The run still counts, since its load may be what killed the server. The next gets a new server."""
+        server = self._launched.get(side)
+        if server and server.has_died():
+            self.stop_server()
+            self.folder.note_death(path, server.exit_code)
+            self.notify(f"The server died during {path}. {server.last_words()}")
+
     def _start_server(self, side: int, log: Path) -> None:
         """Starts the side's server if need be. Only one runs at a time: they may need the same GPUs and port."""
-        if side in self._is_running and self._is_running[side]() and not self._plan.restart:
+        if side in self._launched and not self._plan.restart and not self._launched[side].has_died():
             return
         self.stop_server()
         settings, trace = self._plan.servers[side], TraceFile(self.trace)
         self._own_server.enter_context(self.folder.making(log))
         server = launched(self._plan.commands[side], settings, trace, log, self.notify)
-        self._is_running = {side: self._own_server.enter_context(server)}
+        self._launched = {side: self._own_server.enter_context(server)}
         self._setups[side] = prepare_run(trace, settings, self.notify)
 
     def stop_server(self) -> None:
         self._own_server.close()
-        self._is_running, self._last_routes, self._pause_s = {}, [], 0
+        self._launched, self._last_routes, self._pause_s = {}, [], 0
 
     def _require_same_trace(self, hashes: dict[str, str]) -> None:
         if hashes != self._hashes:
@@ -175,7 +187,7 @@ def open_study(plan: StudyPlan, task: str, watcher: Watcher, goal: Goal | None =
                 for command, settings in zip(plan.commands, plan.servers, strict=True):
                     command.check_program()
                     check_ports_free(settings)
-                setups, identity = [], _identity_before_launch(trace, plan)
+                setups, identity = [], identity_before_launch(trace, plan)
             else:
                 setups = [prepare_run(trace, settings, watcher.notify) for settings in plan.servers]
                 setups = [_without_shared_gpus(setup, setups, watcher.notify) for setup in setups]
@@ -200,7 +212,7 @@ def open_study(plan: StudyPlan, task: str, watcher: Watcher, goal: Goal | None =
             stack.callback(study.stop_server)
             yield study
     except KeyboardInterrupt:
-        raise _interrupted() from None
+        raise interrupted() from None
 
 
 def _without_shared_gpus(setup: RunSetup, sides: list[RunSetup], notify: Callable[[str], None]) -> RunSetup:
@@ -241,8 +253,8 @@ def _identity(trace: TraceFile, setups: list[RunSetup]) -> dict[str, Any]:
     }
 
 
-def _identity_before_launch(trace: TraceFile, plan: StudyPlan) -> dict[str, Any]:
-    """The same of servers that cannot be asked yet, and are known by their commands."""
+def identity_before_launch(trace: TraceFile, plan: StudyPlan) -> dict[str, Any]:
+    """All that could change a result, for servers that cannot be asked yet, and are known by their commands."""
     first = plan.servers[0]
     stored = stored_settings(replace(first, url=None, model=None, extra_body=hide_secrets(first.extra_body, [])))
     return {
@@ -277,7 +289,7 @@ def _fault(report: Report) -> ReplayError | None:
     """Why a result is of no use, and must be made again."""
     stopped, errors = report.audit.metadata.stopped, report.audit.errors
     if stopped and stopped.reason == StopReason.INTERRUPTED:
-        return _interrupted()
+        return interrupted()
     planned = [reason for reason in StopReason if reason.planned]  # a result may name one that is unknown here
     if stopped and stopped.reason not in planned:
         return ReplayError(f"{report.path} stopped early: {stopped.message}")
@@ -291,5 +303,5 @@ def _fault(report: Report) -> ReplayError | None:
     return None
 
 
-def _interrupted() -> Interrupted:
+def interrupted() -> Interrupted:
     return Interrupted("Interrupted. The finished runs are kept: the same command, without --force, goes on from here.")

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import IO
 
 import msgspec
 from rich.text import Text
@@ -44,10 +45,30 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 class NotStarted(ReplayError):
     def __init__(self, cause: str, log: Path) -> None:
-        with log.open(errors="replace") as lines:
-            last = deque(takewhile(lambda line: line.strip() != STOPPING, lines), _LOG_LINES)
-        self.cause, self.log_end = cause, Text.from_ansi("".join(last)).plain[-_LOG_CHARACTERS:].strip()
+        self.cause, self.log_end = cause, _end_of(log)
         super().__init__(f"{cause} The end of {log}:\n{self.log_end or '(it is empty)'}")
+
+
+def _end_of(log: Path) -> str:
+    with log.open(errors="replace") as lines:
+        last = deque(takewhile(lambda line: line.strip() != STOPPING, lines), _LOG_LINES)
+    return Text.from_ansi("".join(last)).plain[-_LOG_CHARACTERS:].strip()
+
+
+class LaunchedServer:
+    def __init__(self, urls: Sequence[str], log: Path, exit_pipe: IO[bytes]) -> None:
+        self.log = log
+        self.exit_code: int | None = None  # once `has_died` has seen it end
+        self._urls, self._exit_pipe = urls, exit_pipe
+
+    def has_died(self) -> bool:
+        """Its command has ended, or the part of it that listens has."""
+        if code := self._exit_pipe.read(1):
+            self.exit_code = code[0]
+        return self.exit_code is not None or any(_refuses(Target.parse(url, {})) for url in self._urls)
+
+    def last_words(self) -> str:
+        return f"The end of {self.log}:\n{_end_of(self.log) or '(it is empty)'}"
 
 
 @dataclass(frozen=True)
@@ -86,7 +107,10 @@ class ServerCommand:
     def check_program(self) -> None:
         if not shutil.which(self.arguments[0]):
             program = self.scrub(self.arguments[0])
-            raise InputError(f"{setting('launch')} names {program}, which is not a program here. Check its path.")
+            raise InputError(
+                f"{setting('launch')} names {program}, which is not a program here. Check its path, which starts from "
+                "the current folder. No shell reads the command, so for ~, $NAME or cd, write sh -c '...'."
+            )
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -126,24 +150,41 @@ def commands_for(texts: Sequence[str], servers: int) -> list[ServerCommand]:
 @contextlib.contextmanager
 def launched(
     command: ServerCommand, server: Settings, trace: TraceFile, log: Path, notify: Callable[[str], None]
-) -> Iterator[Callable[[], bool]]:
-    """The server serves within the block, and is gone with all its children after it. Yields whether it still runs."""
+) -> Iterator[LaunchedServer]:
+    """The server serves within the block, and is gone with all its children after it."""
     check_ports_free(server, _FREE_S)
     notify(f"Starting {command.shown}; its log is {log}.")
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    with open(ours, "rb", buffering=0) as exit_pipe:
+        try:
+            keeper = _start_keeper(log, theirs)
+        finally:
+            os.close(theirs)
+        assert keeper.stdin
+        try:
+            order = Order(list(command.arguments), list(command.secrets), exit_pipe=theirs)
+            keeper.stdin.write(msgspec.json.encode(order) + b"\n")
+            keeper.stdin.flush()
+            _await_serving(keeper, server, trace, log)
+            yield LaunchedServer(server.urls, log, exit_pipe)
+        finally:
+            with contextlib.suppress(OSError):
+                keeper.stdin.close()
+            keeper.wait()
+
+
+def _start_keeper(log: Path, exit_pipe: int) -> subprocess.Popen[bytes]:
+    # Not `-m`, with which a script in the user's folder could take the place of one of our modules.
+    program = f"import sys; sys.path = {sys.path!r}; from replay.study.keeper import main; main()"
     with open(log, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:  # servers may log prompts
-        keeper = subprocess.Popen(
-            [sys.executable, "-m", "replay.study.keeper"], stdin=subprocess.PIPE, stdout=output, start_new_session=True
+        return subprocess.Popen(
+            [sys.executable, "-c", program],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            pass_fds=[exit_pipe],
+            start_new_session=True,
         )
-    assert keeper.stdin
-    try:
-        keeper.stdin.write(msgspec.json.encode(Order(list(command.arguments), list(command.secrets))) + b"\n")
-        keeper.stdin.flush()
-        _await_serving(keeper, server, trace, log)
-        yield lambda: keeper.poll() is None
-    finally:
-        with contextlib.suppress(OSError):
-            keeper.stdin.close()
-        keeper.wait()
 
 
 def check_ports_free(server: Settings, patience_s: float = 0) -> None:
@@ -169,6 +210,15 @@ def _answers(target: Target) -> bool:
     return True
 
 
+def _refuses(target: Target) -> bool:
+    """An overloaded server may not answer, but only one that is gone refuses."""
+    try:
+        socket.create_connection((target.host, target.port), timeout=2).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 def _await_serving(keeper: subprocess.Popen[bytes], server: Settings, trace: TraceFile, log: Path) -> None:
     """An open port and a list of models come long before some servers can answer, so it must answer a request."""
     patience_s = server.wait_s or START_S
@@ -183,7 +233,8 @@ def _await_serving(keeper: subprocess.Popen[bytes], server: Settings, trace: Tra
                 why_not = _why_not_serving(probe, server, deadline)
                 pause_s = min(2 * pause_s, _LONGEST_POLL_S)
             if keeper.poll() is not None:
-                raise NotStarted(f"The server ended with code {keeper.returncode} before it served.", log)
+                cure = "" if keeper.returncode else " Its command must stay in the foreground."
+                raise NotStarted(f"The server ended with code {keeper.returncode} before it served.{cure}", log)
             if why_not is None:
                 return
             if time.monotonic() > deadline:

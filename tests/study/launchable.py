@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 record, port, step_ms, *rest = sys.argv[1:]
 child = subprocess.Popen(["sleep", "600"], start_new_session=True)
@@ -15,6 +16,19 @@ with open(record, "a") as file:
 print("arguments:", *sys.argv[1:], flush=True)
 if step_ms == "crash":
     sys.exit("\x1b[31mout of\x1b[0m memory")
+if step_ms == "mortal":
+    import time
+
+    from tests.mock import Server
+
+    server = Server()
+    server.die()
+    server.port = int(port)
+    server.start()
+    while len(server.requests) < 3 or len(Path(record).read_text().splitlines()) > 1:  # only its first start dies
+        time.sleep(0.005)
+    print("out of memory", flush=True)
+    os._exit(7)
 if step_ms == "broken":
     import threading
 

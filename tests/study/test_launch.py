@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from replay.errors import InputError
+from replay.study.folder import open_folder
 from replay.study.grid import candidates_of
 from replay.study.server import ServerCommand
 from tests.mock import reserve_port
@@ -80,6 +81,25 @@ def test_a_server_that_does_not_start_shows_the_end_of_its_log(server, trace_of,
     assert len(server.starts) == 1 and not server.survivors
 
 
+def test_a_command_that_did_not_start_can_be_mended_without_force(server, trace_of, tmp_path):
+    (tmp_path / "psutil.py").write_text("raise SystemExit(5)")  # the user's own, which the keeper must not import
+    flags = [trace_of(4), "--url", server.url, "--concurrency", "1", "-o", "out", "--launch"]
+    assert "out of memory" in cli("sweep", *flags, server.command("crash"), cwd=tmp_path, expect=1).stderr
+    assert "must stay in the foreground" in cli("sweep", *flags, "true", cwd=tmp_path, expect=1).stderr
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_is_reported_and_started_again(server, trace_of, tmp_path):
+    flags = [trace_of(200), "--url", server.url, "--launch", server.command("mortal"), "-o", tmp_path / "out", "--json"]
+    first = cli("sweep", *flags, "--rate", "100,1000", env=ENV)
+    assert "out of memory" in first.stderr and len(server.starts) == 2
+    resumed = cli("sweep", *flags, "--rate", "100,1000,2000", env=ENV)
+    for done in first, resumed:
+        [said] = [x["message"] for x in json.loads(done.stdout)["warnings"] if "which counts" in x["message"]]
+        assert "ended with code 7" in said and "rate-100.parquet" in said
+    assert not server.survivors
+
+
 def test_a_port_that_answers_is_refused_and_left_alone(server, serve, trace_of, tmp_path):
     other = serve()
     flags = ["--url", other.url, "--launch", server.command(1), "--concurrency", "1", "-o", tmp_path / "out"]
@@ -138,6 +158,37 @@ def test_tune_rejects_a_leader_whose_replies_are_corrupt_and_resumes_after_a_kil
     assert [trial["outcome"] for trial in found["trials"]] == ["measured", "rejected"]
     assert found["best"]["values"] == {"step": 2} and found["trials"][1]["verify"] == "corrupt"
     assert (tmp_path / "out/step=2/concurrency-1.parquet").read_bytes() == kept
+
+
+def test_tune_keeps_its_findings_until_it_has_new_ones(server, trace_of, tmp_path):
+    study = study_file(server, trace_of(4), tmp_path, 'step = ["crash"]')
+    flags = [study, "-o", tmp_path / "out", "--html", tmp_path / "page.html"]
+    cli("tune", *flags, expect=1)
+    assert "nothing was sent" in cli("tune", *flags, expect=2).stderr
+    assert "Wrote" in cli("tune", *flags, "--slo", "p90_ttft=1s", expect=1).stderr  # it is not the same study
+    (tmp_path / "out/step=crash/concurrency-9.parquet").touch()
+    assert "in the way" in cli("tune", *flags, "--concurrency", 9, expect=2).stderr
+    assert (tmp_path / "out/tune.json").exists()
+
+
+def test_force_deletes_the_runs_of_every_trial_before_the_first(server, trace_of, tmp_path):
+    study = study_file(server, trace_of(4), tmp_path, "step = [1, 2]")
+    old = [tmp_path / "out" / name / "run.parquet" for name in ("step=2", "confirm/step=2/step=1/8", "mine")]
+    for path in old:
+        with open_folder(path.parent, {}) as folder, folder.making(path):
+            path.touch()
+    (tmp_path / "out/step=1").touch()  # which ends the tuning at its first trial
+    cli("tune", study, "-o", tmp_path / "out", "--force", expect=2)
+    assert [path.exists() for path in old] == [False, False, True]
+
+
+def test_the_grid_is_found_as_any_other_key_is(server, trace_of, tmp_path):
+    study = study_file(server, trace_of(4), tmp_path, "step = [1, 2]")
+    flags = [study, "-o", tmp_path / "out", "--dry-run"]
+    study.write_text(study.read_text().replace("[grid]", "[Grid]"))
+    assert len(cli("tune", *flags).stdout.splitlines()) == 2
+    study.write_text(study.read_text().replace("[Grid]", "[gird]"))
+    assert "Did you mean `grid`?" in cli("tune", *flags, expect=2).stderr
 
 
 def test_a_dry_run_lists_the_trials_and_starts_nothing(server, trace_of, tmp_path):

@@ -18,6 +18,7 @@ from replay.analyze.capacity.sweep import HeldBack as HeldBack
 from replay.analyze.capacity.sweep import NeverOverloaded as NeverOverloaded
 from replay.analyze.capacity.sweep import NeverSettled as NeverSettled
 from replay.analyze.capacity.sweep import NotDrained as NotDrained
+from replay.analyze.capacity.sweep import ServerDied as ServerDied
 from replay.analyze.capacity.sweep import Sweep as Sweep
 from replay.analyze.capacity.sweep import TooFewUsers as TooFewUsers
 from replay.analyze.capacity.sweep import Unsteady as Unsteady

@@ -64,6 +64,14 @@ class NotDrained(Finding, frozen=True):
     result: str
 
 
+class ServerDied(Finding, frozen=True):
+    """One that the study had launched."""
+
+    code = Code.ERRORS
+    exit_code: int | None  # None if its command went on, and only stopped listening
+    result: str
+
+
 class HeldBack(Finding, frozen=True):
     code = Code.SHORT_TRACE
     level: Level
