@@ -57,7 +57,7 @@ def here():
             CANDIDATES: new,
             "head:6379": "local",
             r"--port \d+": "--port 0",
-            "(openai-community/)?gpt2|YOUR_MODEL": "words",
+            "(openai-community/)?gpt2|YOUR_MODEL|HuggingFaceTB/SmolLM2-135M-Instruct": "words",
             "(?<= -n )200": "24",
         }
 
