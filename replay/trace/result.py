@@ -186,8 +186,10 @@ def finish_result(trace: TraceFile, journal: Journal, force: bool) -> Path:
 def recover(output: Path, trace_path: Path | None = None, force: bool = False) -> None:
     path = journal_path(output)
     if not path.is_file():
-        whole = f"{output} is whole, and needs no recovery" if output.exists() else "Name the run's -o file"
-        raise InputError(f"There is no journal {path}. {whole}.")
+        cure = f"{output} has all that was measured, and needs no recovery"
+        if not output.exists():
+            cure = "Name the run's -o file"
+        raise InputError(f"There is no journal {path}. {cure}.")
     with contextlib.closing(Journal(output)) as journal:
         check_output(output, force)
         header = _header(journal.contents(), path)

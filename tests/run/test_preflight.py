@@ -269,6 +269,14 @@ def test_each_row_is_held_against_its_own_models_context(serve, trace_of, run):
     assert len(run(trace_of(model=["small", "large"], input_tokens=[50, 500]), server)) == 2
 
 
+@pytest.mark.parametrize(("lengths", "some_fit"), [([50, 500], True), ([400, 500], False)])
+def test_a_filter_is_offered_only_if_it_would_keep_a_request(serve, trace_of, run, lengths, some_fit):
+    server = serve(models=[{"id": "m", "max_model_len": 200}])
+    with pytest.raises(replay.InputError, match="--fit-context 200") as refusal:
+        run(trace_of(input_tokens=lengths), server)
+    assert ("--max-total-tokens" in str(refusal.value)) == some_fit
+
+
 def test_an_overflow_that_names_the_limits_field_gets_the_cure_for_an_overflow(command, serve, trace_of):
     said = "'max_completion_tokens' is too large for a context of 64 tokens"
     server = serve(lambda exchange: exchange.answer(400, {"error": {"message": said}}))

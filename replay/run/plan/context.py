@@ -49,14 +49,17 @@ def check_context(
         source, fitting = (
             shlex.quote(str(path)) for path in (trace.path, trace.path.with_name(f"{trace.path.stem}-fits.parquet"))
         )
+        convert = f"replay convert {source} -o {fitting}"
+        cures = [f"If the text is generated, this scales every request to fit:\n  {convert} --fit-context {context}"]
+        if (tokens - salt_tokens <= room).any():
+            cures.append(f"This keeps only those that fit:\n  {convert} --max-total-tokens {room}")
         raise InputError(
             f"{over.sum():,} of the {trace.num_rows:,} requests do not fit the server's context of {context:,} tokens: "
             f"the longest has {tokens[over].max():,}, prompt and reply"
             + (f" with {salt_tokens} of salt" if salt_tokens else "")
             + (f", and a chat template adds {extra} or more" if extra else "")
-            + f" ({NO_CHECK}). If the text is generated, this scales every request to fit:\n"
-            f"  replay convert {source} -o {fitting} --fit-context {context}\n"
-            f"This keeps only those that fit:\n  replay convert {source} -o {fitting} --max-total-tokens {room}"
+            + f" ({NO_CHECK}). "
+            + "\n".join(cures)
         )
     if close := (tokens + template > contexts).sum():
         notify(f"{close:,} requests nearly fill the server's context, and its chat template may take them over it.")
