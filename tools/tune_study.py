@@ -3,8 +3,8 @@
     python tools/tune_study.py sim -o DIR
     python tools/tune_study.py dynamo -o DIR
 
-Both grids have twelve configurations, with each flag's values in rising order, as people write them. The pick is
-judged by the full search's figure for it, not by its own. Each takes about ten minutes.
+Both grids have 24 configurations, with each flag's values in rising order, as people write them. The pick is
+judged by the full search's figure for it, not by its own. Each takes about half an hour.
 """
 
 import argparse
@@ -25,12 +25,12 @@ import servers
 import with_servers
 
 REPLAY = [sys.executable, "-m", "replay"]
-SEARCH = {"concurrency": "auto", "duration": "4s"}
+SEARCH = {"concurrency": "auto", "duration": "8s"}
 
 
 def sim(folder, port):
     launch = f"{shlex.join(REPLAY)} sim --port {port} --step-ms 20 --decode-ms 1"
-    grid = {"batch": [8, 16, 32, 64], "kv": [1200, 2400, 9600]}
+    grid = {"batch": [8, 12, 16, 24, 32, 64], "kv": [1200, 1800, 2400, 9600]}
     return launch + " --max-batch {batch} --kv-tokens {kv}", grid, "p90_ttft=500ms,p90_tpot=55ms", "words"
 
 
@@ -41,11 +41,12 @@ def dynamo(folder, port):
         f"export DYN_FILE_KV=$(mktemp -d -p {folder}) DYN_TCP_RPC_HOST=127.0.0.1 DYN_TCP_RESPONSE_STREAM_HOST=lo\n"
         f"{python} -m dynamo.frontend {planes} --http-host 127.0.0.1 --http-port {port} &\n"
         f"{python} -m dynamo.mocker {planes} --model-path {fetch.dynamo_model()} --model-name smol --block-size 16 "
-        '--speedup-ratio 0.25 "$@"\n'
+        '--speedup-ratio 0.5 "$@"\n'
     )
     launch = f"sh {script} --max-num-seqs {{seqs}} --num-gpu-blocks-override {{blocks}}"
-    grid = {"seqs": [4, 8, 16, 32], "blocks": [100, 200, 800]}
-    return launch, grid, "p90_ttft=700ms", str(fetch.model_folder())
+    launch += " --max-num-batched-tokens {tokens}"
+    grid = {"seqs": [8, 16, 32, 64], "blocks": [200, 400, 800], "tokens": [128, 1024]}
+    return launch, grid, "p90_ttft=500ms,p90_tpot=60ms", str(fetch.model_folder())
 
 
 def timed(*arguments):

@@ -93,15 +93,17 @@ class _Tuner:
         )
 
     def _search_all(self) -> list[Trial]:
-        trials: list[Trial] = []
-        for number, (key, candidate) in enumerate(self._candidates.items(), 1):
+        """Gives the trials in the grid's order."""
+        trials: dict[str, Trial] = {}
+        for number, key in enumerate(_in_order_of_trial(list(self._candidates)), 1):
             if key in self._out:
-                trials.append(self._out[key])
+                trials[key] = self._out[key]
                 continue
+            candidate = self._candidates[key]
             self._watcher.notify(f"Trial {number} of {len(self._candidates)}: {candidate.name}.{self._eta(number)}")
-            leading = max((each.load for each in trials if each.outcome is TrialOutcome.MEASURED), default=0)
-            trials.append(self._search(candidate, leading))
-        return trials
+            measured = [each.load for each in trials.values() if each.outcome is TrialOutcome.MEASURED]
+            trials[key] = self._search(candidate, max(measured, default=0))
+        return [trials[key] for key in self._candidates]
 
     def _eta(self, number: int) -> str:
         if not self._seconds:
@@ -217,6 +219,15 @@ class _Tuner:
     def _compare(self, trials: list[Trial]) -> Comparison | None:
         ran = [(x.name, Path(x.folder)) for x in trials if x.runs and x.outcome is not TrialOutcome.REJECTED]
         return compare(ran, slo=self._plan.sweep_plan.slo, attainment=self._plan.sweep_plan.attainment) if ran else None
+
+
+def _in_order_of_trial(keys: list[str]) -> list[str]:
+    """The grid's first configuration, and then the rest from its end.
+
+    Each new leader costs a whole search. People write values in rising or falling order, so the best often lies towards
+    one end, and walking up to it would make a leader of nearly every configuration on the way.
+    """
+    return keys[:1] + keys[:0:-1]
 
 
 def _throughput(step: Step) -> float:
