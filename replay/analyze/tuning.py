@@ -18,7 +18,7 @@ class TrialOutcome(StrEnum):
     MISSED_SLO = auto()  # at every load
     NOT_STARTED = auto()
     FAILED = auto()  # it started, but a run on it could not be finished
-    REJECTED = auto()  # it led, but its replies are corrupt
+    REJECTED = auto()  # its replies are corrupt, or it met the SLO with cut prompts or short replies
 
 
 class Confirmation(StrEnum):

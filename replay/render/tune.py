@@ -17,7 +17,7 @@ _OUTCOMES = {
     TrialOutcome.MISSED_SLO: "missed the SLO at every load",
     TrialOutcome.NOT_STARTED: "did not start",
     TrialOutcome.FAILED: "failed",
-    TrialOutcome.REJECTED: "rejected: corrupt replies",
+    TrialOutcome.REJECTED: "rejected: its replies are not right",
 }
 
 

@@ -145,7 +145,11 @@ class _Tuner:
             sweep_plan.floor,
         )
         trial.runs, trial.below = len(steps), found.bracket.failed.load if found.bracket.failed else None
-        if found.best and found.capacity:
+        if found.best and (codes := steps[found.best].report.slo_eased_by):
+            trial.outcome = TrialOutcome.REJECTED
+            shown_by = f"replay report {steps[found.best].report.path}"
+            trial.error = f"It met the SLO by doing less than was asked ({', '.join(codes)}). See: {shown_by}"
+        elif found.best and found.capacity:
             trial.outcome, trial.load, trial.capacity = TrialOutcome.MEASURED, found.best, found.capacity
             trial.promise = found.capacity, _throughput(steps[found.best])
         elif found.below_floor and (failed := found.bracket.failed):

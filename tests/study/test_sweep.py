@@ -227,3 +227,19 @@ def test_a_fleet_of_as_many_replicas_as_compare_names_meets_the_slo_and_one_fewe
             replay.run_trace(trace, result, url=urls[:replicas], concurrency=18, loop=True, duration_s=2)
             (point,) = replay.compare(result, slo=slo)["configurations"][0]["points"]
             assert point["meets_slo"] is (replicas == 3)
+
+
+@pytest.mark.slow
+@pytest.mark.timed
+def test_a_fleet_sized_for_a_rate_meets_the_slo_and_one_replica_fewer_does_not(sweep, trace_of, tmp_path):
+    trace, slo = trace_of(6, output_tokens=5), "p95_ttft=200ms"
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(simulated_server(step_ms=14, max_batch=1)) for _ in range(3)]  # 14 requests/s each
+        sweep(trace, urls[0], "--rate", "12,20", "--loop", "--duration", 2.5, "--slo", slo)
+        best = replay.compare(tmp_path / "out", slo=slo, target_rate=36)["best"]
+        assert (best["rate"], best["replicas_needed"]) == (12, 3)
+        for replicas in 3, 2:
+            result = tmp_path / f"fleet-{replicas}.parquet"
+            replay.run_trace(trace, result, url=urls[:replicas], rate=36, loop=True, duration_s=2)
+            (point,) = replay.compare(result, slo=slo)["configurations"][0]["points"]
+            assert point["meets_slo"] is (replicas == 3)

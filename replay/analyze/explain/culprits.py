@@ -76,7 +76,9 @@ def blame(run: Timings, split: Split, least_ms: float) -> Blame:
     ]
     # Those that came at other times met the same server and load, but no culprit: they show the run without any.
     is_known = culprits and (~touched).sum() >= max(_FEWEST_UNTOUCHED, _LEAST_UNTOUCHED_SHARE * len(run))
-    without = float(np.percentile(run.felt[~touched], 99)) if is_known else None
+    without = None
+    if is_known:  # the p99 of fewer requests may be the higher one, but taking culprits away slows nobody
+        without = float(min(np.percentile(run.felt[~touched], 99), np.percentile(run.felt, 99)))
     return Blame(culprits, int((held_by >= 0).sum()), froze, without, held_by)
 
 
