@@ -7,6 +7,7 @@ import msgspec
 from replay.analyze.capacity import Axis, Goal
 from replay.analyze.compare import Comparison, Point
 from replay.analyze.document import Hidden, Inline
+from replay.analyze.findings import Finding
 from replay.analyze.verify import Soundness, Verification
 
 Values = dict[str, str | int | float | bool]
@@ -26,6 +27,7 @@ class Confirmation(StrEnum):
 
     CONFIRMED = auto()
     TOO_CLOSE = auto()
+    UNFINISHED = auto()  # a server failed in them
     UNOPPOSED = auto()  # no other configuration could be run
 
 
@@ -52,6 +54,7 @@ class Winner(msgspec.Struct, frozen=True):
     capacity: float | None
     confirmation: Confirmation
     runner_up: Values | None
+    fresh_runs_missed: int  # of those that were to confirm it: in how many it missed the SLO itself
     point: Inline[Point | None]
 
 
@@ -63,3 +66,4 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     winner: Hidden[Trial | None]
     runner_up: Hidden[Trial | None]
     comparison: Hidden[Comparison | None]
+    findings: Hidden[list[Finding]]  # the studies' own, such as a server that died

@@ -92,7 +92,8 @@ def _words(document: msgspec.Struct) -> Json:
         case Verification():
             return {"conclusion": verify.conclusion(document), "notes": verify.notes(document)}
         case Tuning():
-            return {"conclusion": tune.conclusion(document), "notes": [*tune.notes(document)]}
+            warnings = _doubts(tune.findings_of(document))["warnings"]
+            return {"conclusion": tune.conclusion(document), "warnings": warnings, "notes": [*tune.notes(document)]}
         case Point():
             return {"warnings": _doubts(document.audit.findings)["warnings"]}
     return {}

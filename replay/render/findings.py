@@ -472,7 +472,8 @@ def _(found: replies.Bursts) -> str:
     effect = "there is no TPOT or ITL" if untrue([found]) else "TPOT and ITL leave them out"
     return (
         f"{some} arrived in bursts, not token by token, so {effect}, and TTFT may be too high. Something held the "
-        "tokens back: a proxy on the way (in nginx, set `proxy_buffering off`), or the server's parser of tool calls."
+        "tokens back: a proxy on the way (in nginx, set `proxy_buffering off`), the server's parser of tool calls, "
+        "or a stall of its machine."
     )
 
 

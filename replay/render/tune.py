@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from replay.analyze.capacity import Axis
+from replay.analyze.findings import Finding
 from replay.analyze.tuning import Confirmation, Trial, TrialOutcome, Tuning
 from replay.analyze.verify import Soundness
 from replay.render import verify
@@ -33,8 +34,7 @@ def tune_view(found: Tuning, with_charts: bool = False) -> View:
         blocks += compared if with_charts else [Section("Every run", compared)]
     logs = [Text(f"{trial.name}: {trial.log_end}") for trial in found.trials if trial.log_end]
     blocks.append(Section("The end of the logs of those that did not start", logs))
-    own = found.best.point.audit.findings if found.best and found.best.point else []
-    return View("tune", "", conclusion(found), [*doubts_of(own), *map(Doubt, notes(found))], blocks)
+    return View("tune", "", conclusion(found), [*doubts_of(findings_of(found)), *map(Doubt, notes(found))], blocks)
 
 
 def conclusion(found: Tuning) -> str:
@@ -45,11 +45,26 @@ def conclusion(found: Tuning) -> str:
     holds = f"{found.winner.name} holds the most within the SLO: {load}."
     if found.best.point and (codes := found.best.point.eased_by):
         holds += f" It {less_work(codes)}, so it may hold less."
-    if not found.runner_up:
-        return f"{holds} No other configuration could be held against it."
-    if found.best.confirmation is Confirmation.CONFIRMED:
-        return f"{holds} Fresh runs confirm that it beats {found.runner_up.name}."
-    return f"{holds} But on fresh runs it and {found.runner_up.name} are too close to tell apart."
+    sentences = [holds, _confirmed(found.best.confirmation, found.runner_up)]
+    if misses := found.best.fresh_runs_missed:
+        sentences.append(f"At that load it missed the SLO in {counted(misses, 'fresh run')}, so plan for less.")
+    return " ".join(sentences)
+
+
+def _confirmed(confirmation: Confirmation, runner_up: Trial | None) -> str:
+    if not runner_up:
+        return "No other configuration could be held against it."
+    if confirmation is Confirmation.CONFIRMED:
+        return f"Fresh runs confirm that it beats {runner_up.name}."
+    if confirmation is Confirmation.UNFINISHED:
+        return f"That is not confirmed, since a server failed in the fresh runs against {runner_up.name}."
+    return f"But on fresh runs it and {runner_up.name} are too close to tell apart."
+
+
+def findings_of(found: Tuning) -> list[Finding]:
+    """Those of the winner's run, and those of the study."""
+    of_winner = found.best.point.audit.findings if found.best and found.best.point else []
+    return [*of_winner, *found.findings]
 
 
 def notes(found: Tuning) -> Iterator[str]:

@@ -16,7 +16,9 @@ from replay.sim.settings import SimSettings
 @contextmanager
 def simulated_server(**settings: Any) -> Iterator[str]:
     """Yields the URL of a server on a free loopback port. The keywords are the fields of `SimSettings`."""
-    command = [sys.executable, "-m", __name__, msgspec.json.encode(SimSettings(**settings)).decode()]
+    # With this process's path: `-m` would let a script in the current folder take the place of a library.
+    program = f"import sys; sys.path = {sys.path!r}; from {__name__} import main; main()"
+    command = [sys.executable, "-c", program, msgspec.json.encode(SimSettings(**settings)).decode()]
     # In a session of its own, so that Ctrl-C reaches only the parent, which may still be using the server.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as child:
         try:
@@ -33,7 +35,8 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """The child."""
     from replay.sim.server import serve
 
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -18,6 +18,7 @@ from pathlib import Path
 from replay.analyze.capacity import Axis, Goal, Step, sweep_of
 from replay.analyze.compare import Comparison, Point, compare
 from replay.analyze.diff import Verdict, diff_results
+from replay.analyze.findings import Finding
 from replay.analyze.metrics import Rate
 from replay.analyze.tuning import Confirmation, Trial, TrialOutcome, Tuning, Winner
 from replay.analyze.verify import Soundness
@@ -64,6 +65,7 @@ class _Tuner:
         self._candidates = {each.folder_name: each for each in plan.candidates}
         self._opened: set[Path] = set()  # the folders that `force` has cleared
         self._out: dict[str, Trial] = {}  # those that are not tried again
+        self._findings: dict[Path, list[Finding]] = {}  # by folder, since a search may be made twice
         self._seconds: list[float] = []  # that each trial with new runs took
 
     def run(self) -> Tuning:
@@ -75,13 +77,15 @@ class _Tuner:
                 break
         winner = ranked[0] if ranked else None
         runner_up = max(ranked[1:], key=lambda trial: trial.promise, default=None)
-        confirmation = self._confirm(winner, runner_up) if winner and runner_up else Confirmation.UNOPPOSED
+        confirmation, misses = Confirmation.UNOPPOSED, 0
+        if winner and runner_up:
+            confirmation, misses = self._confirm(winner, runner_up)
         comparison = self._compare(trials)
         best = None
         if winner and comparison:
             point = _point_of(winner, comparison)
             others = runner_up.values if runner_up else None
-            best = Winner(winner.values, winner.command, winner.capacity, confirmation, others, point)
+            best = Winner(winner.values, winner.command, winner.capacity, confirmation, others, misses, point)
         return Tuning(
             best=best,
             trials=trials,
@@ -90,6 +94,7 @@ class _Tuner:
             winner=winner,
             runner_up=runner_up,
             comparison=comparison,
+            findings=[finding for findings in self._findings.values() for finding in findings],
         )
 
     def _search_all(self) -> list[Trial]:
@@ -132,6 +137,7 @@ class _Tuner:
             raise
         except ReplayError as error:
             return self._give_up(trial, error)
+        self._findings[folder] = study.findings
         if study.has_sent:
             self._seconds.append(time.monotonic() - began)
         found = sweep_of(
@@ -154,17 +160,16 @@ class _Tuner:
             trial.promise = found.capacity, _throughput(steps[found.best])
         elif found.below_floor and (failed := found.bracket.failed):
             trial.outcome, trial.promise = TrialOutcome.DROPPED, (failed.load / max(failed.strain, _TO_LEAD), 0)
+        elif found.bracket.unknown and not found.bracket.failed:
+            trial.outcome, trial.error = TrialOutcome.FAILED, "The client lagged in every run, so nothing is known."
         return trial
 
     def _give_up(self, trial: Trial, error: ReplayError) -> Trial:
         self._watcher.notify(error.message)
         trial.outcome, trial.error = TrialOutcome.FAILED, spell(error.message, as_flag)
         if isinstance(error, NotStarted):
-            trial.outcome, trial.error, trial.log_end = (
-                TrialOutcome.NOT_STARTED,
-                spell(error.cause, as_flag),
-                error.log_end,
-            )
+            trial.outcome = TrialOutcome.NOT_STARTED
+            trial.error, trial.log_end = spell(error.cause, as_flag), error.log_end
         self._out[Path(trial.folder).name] = trial
         return trial
 
@@ -192,8 +197,11 @@ class _Tuner:
             leader.outcome, self._out[key] = TrialOutcome.REJECTED, leader
         return leader.verify is not Soundness.CORRUPT
 
-    def _confirm(self, winner: Trial, runner_up: Trial) -> Confirmation:
-        """At the winner's load: it holds the SLO where the other never does, or clearly serves more within it."""
+    def _confirm(self, winner: Trial, runner_up: Trial) -> tuple[Confirmation, int]:
+        """At the winner's load: it holds the SLO where the other never does, or clearly serves more within it.
+
+        Also gives the number of runs in which the winner missed the SLO.
+        """
         keys = [Path(trial.folder).name for trial in (winner, runner_up)]
         load = self._plan.sweep_plan.load_at(winner.load)
         folder = self._plan.folder / "confirm" / keys[0] / keys[1] / f"{winner.load:g}"
@@ -206,12 +214,14 @@ class _Tuner:
             raise
         except ReplayError as error:
             self._watcher.notify(error.message)
-            return Confirmation.TOO_CLOSE
+            return Confirmation.UNFINISHED, 0
+        self._findings[folder] = study.findings
+        misses = sum(step.meets_slo is False for step in ours)
         if all(step.meets_slo for step in ours) and all(step.meets_slo is False for step in theirs):
-            return Confirmation.CONFIRMED
+            return Confirmation.CONFIRMED, misses
         found = diff_results(folder / "a", folder / "b", slo=self._plan.sweep_plan.slo)
         is_ahead = found.metrics[Rate.GOODPUT].verdict is Verdict.WORSE
-        return Confirmation.CONFIRMED if is_ahead else Confirmation.TOO_CLOSE
+        return Confirmation.CONFIRMED if is_ahead else Confirmation.TOO_CLOSE, misses
 
     def _study_plan(self, folder: Path, candidates: list[Candidate]) -> StudyPlan:
         plan = self._plan

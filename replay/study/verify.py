@@ -166,6 +166,8 @@ class _ServerCheck:
             raise KeyboardInterrupt
         replies = read_replies(path, self._replica)
         _check_usable(replies, path)
+        if stop and stop.reason is StopReason.REFUSED and self.replies:
+            raise ReplayError(f"The server answered at first, but not in {path}. It may have died: see its log.")
         if stop:
             raise ReplayError(f"{path} stopped early: {stop.message}")
         return replies

@@ -21,7 +21,7 @@ if step_ms == "mortal":
 
     from tests.mock import Server
 
-    server = Server()
+    server = Server(lambda exchange: exchange.stream(0.1, tokens=2) if step_ms == "lazy" else exchange.stream())
     server.die()
     server.port = int(port)
     server.start()
@@ -29,7 +29,7 @@ if step_ms == "mortal":
         time.sleep(0.005)
     print("out of memory", flush=True)
     os._exit(7)
-if step_ms == "broken":
+if step_ms in ("broken", "lazy"):
     import threading
 
     from tests.mock import Server

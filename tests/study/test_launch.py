@@ -160,6 +160,16 @@ def test_tune_rejects_a_leader_whose_replies_are_corrupt_and_resumes_after_a_kil
     assert (tmp_path / "out/step=2/concurrency-1.parquet").read_bytes() == kept
 
 
+@pytest.mark.slow
+@pytest.mark.timed
+def test_tune_rejects_a_configuration_that_meets_the_slo_with_short_replies(server, trace_of, tmp_path):
+    study = study_file(server, trace_of(40, output_tokens=50), tmp_path, 'step = ["lazy"]')
+    flags = ["--concurrency", 2, "--duration", 1, "--slo", "p90_e2e=5s", "--engine", "vllm", "--json"]
+    found = json.loads(cli("tune", study, "-o", tmp_path / "out", *flags, env=ENV, expect=1).stdout)
+    assert found["best"] is None and found["trials"][0]["outcome"] == "rejected"
+    assert "length_mismatch" in found["trials"][0]["error"]
+
+
 def test_tune_keeps_its_findings_until_it_has_new_ones(server, trace_of, tmp_path):
     study = study_file(server, trace_of(4), tmp_path, 'step = ["crash"]')
     flags = [study, "-o", tmp_path / "out", "--html", tmp_path / "page.html"]

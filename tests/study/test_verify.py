@@ -132,3 +132,14 @@ def test_a_server_that_refuses_everything_is_an_error_and_no_verdict(serve, veri
 
     done = verify(serve(refuse), expect=1, as_json=False)
     assert "refused the requests" in done.stderr and not done.stdout
+
+
+def test_a_server_whose_engine_dies_behind_its_front_end_is_an_error_and_no_verdict(serve, verify):
+    async def answer_only_alone(exchange):
+        if (verify.folder / "alone.parquet").exists():
+            await exchange.answer(404, {"error": {"message": "model not found"}})
+        else:
+            await exchange.stream()
+
+    done = verify(serve(answer_only_alone), expect=1, as_json=False)
+    assert "It may have died" in done.stderr and not done.stdout
