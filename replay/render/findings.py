@@ -100,8 +100,14 @@ def _loads(axis: capacity.Axis, values: Iterable[float]) -> str:
 def _(found: outcomes.Errors) -> str:
     top = found.commonest
     label = " ".join(str(part) for part in (top.status, top.http_status) if part)
-    said = f": {top.message.rstrip('.')}" if top.message else ""
+    message = top.message.removeprefix(f"HTTP {top.http_status}: ").rstrip(".")  # the label has the status
+    said = f": {message}" if message else ""
     sentences = [f"{found.failed:,} of {found.finished:,} requests failed, {top.count:,} of them with {label}{said}."]
+    if found.outage:
+        sentences.append(
+            f"Nothing succeeded after {found.outage.since_s:,.2f} s, and {found.outage.requests:,} that were sent "
+            "later failed: see in the server's log whether it died."
+        )
     if found.lost_turns:
         sentences.append(f"{found.lost_turns:,} later turns of their conversations were not sent, and miss any SLO.")
     sentences.append("Failed requests are in no latency figure, so the server may look quicker than it is.")
@@ -194,6 +200,8 @@ def _(found: outcomes.UntimedConversations) -> str:
 
 @words.register
 def _(found: outcomes.UnfinishedConversations) -> str:
+    if not found.finished:
+        return f"No conversation finished, of {found.left_out:,} that began, so there are no session times."
     return (
         f"Session times are of the {found.finished:,} conversations that finished. {found.left_out:,} more began, and "
         "failed or were cut off, as long ones are more likely to be."

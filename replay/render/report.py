@@ -228,7 +228,9 @@ def cache_line(hit: float | None, ideal: float | None, state: CacheState) -> str
 def faults_line(faults: Mapping[OutputFault, int] | None) -> str:
     """Empty if no reply is broken."""
     found = {fault: count for fault, count in (faults or {}).items() if count}
-    line = ", ".join(f"{count:,} {_FAULTS[fault]}" for fault, count in found.items())
+    line = ", ".join(
+        f"{count:,} {'reply' if count == 1 else 'replies'} {_FAULTS[fault]}" for fault, count in found.items()
+    )
     if OutputFault.LOOP in found:
         return f"{line}. Forced lengths and random words make healthy models loop too"
     return line

@@ -51,6 +51,11 @@ def test_a_conversation_that_did_not_finish_is_left_out_and_counted(tmp_path):
     assert "2 more began" in summary["notes"][0]
 
 
+def test_with_no_finished_conversation_the_note_promises_no_times(tmp_path):
+    summary = summarize(write(tmp_path / "r", [row(0), unsent(1, session_id=0, turn=1)]))
+    assert "No conversation finished, of 1 that began" in summary["notes"][0]
+
+
 def test_a_result_that_lost_a_turn_still_gets_its_report(tmp_path):
     summary = summarize(write(tmp_path / "r", [each for each in agent() if each["turn"] != 2]))
     assert (summary["completed"], summary["median_session_ms"]) == (3, None)

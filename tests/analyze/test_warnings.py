@@ -165,6 +165,17 @@ def test_the_clients_own_errors_are_blamed_on_it(warnings):
     assert "client's fault" not in warnings([failed(0)])["errors"]
 
 
+def test_errors_say_when_the_server_stopped_answering(warnings):
+    good = [row(i) for i in range(20)]  # the last ends at 2.19 s
+    died = warnings([*good, *(failed(i, error="HTTP 500: it broke") for i in range(20, 40))])["errors"]
+    assert "with http_error 500: it broke. Nothing succeeded after 2.19 s, and 18 that were sent later failed" in died
+    came_back = [*good, *map(failed, range(20, 40)), row(40)]
+    too_few = [*good, *map(failed, range(20, 31))]
+    our_fault = [*good, *(failed(i, "client_error") for i in range(20, 40))]
+    for rows in (came_back, too_few, our_fault):
+        assert "Nothing succeeded" not in warnings(rows)["errors"]
+
+
 def test_a_stopped_run_is_partial_even_if_every_row_finished(warnings):
     assert "the disk is full" in warnings(run(), stopped={"reason": "x", "message": "the disk is full"})["partial"]
     assert warnings(run(), stopped=None) == {}

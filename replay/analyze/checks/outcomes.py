@@ -2,17 +2,27 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
 from replay.analyze.client import LoadNotHeld
 from replay.analyze.failures import Failure
 from replay.analyze.findings import Code, Finding, OfReplies
 from replay.analyze.metrics import total
+from replay.analyze.requests import Requests
 from replay.analyze.run import Run
 from replay.analyze.steady import ThinWindow
 from replay.errors import InputError
 
 _FEW_READS = 0.01  # for each request: too few to decide a p99
+_LEAST_OUTAGE = 10  # requests: fewer failures at the end of a run may be chance
+
+
+class FinalOutage(msgspec.Struct, frozen=True):
+    """The server answered for a while, and then failed every request that it was sent."""
+
+    since_s: float
+    requests: int
 
 
 class Errors(Finding, frozen=True):
@@ -22,6 +32,7 @@ class Errors(Finding, frozen=True):
     commonest: Failure
     lost_turns: int
     by_the_client: int
+    outage: FinalOutage | None
 
 
 class Partial(Finding, frozen=True):
@@ -60,11 +71,20 @@ def check_failures(run: Run) -> Iterator[Finding]:
         failed = total(requests.failed)
         after_failures = run.conversations.spread(run.conversations.any(requests.failed))
         lost, ours = total(requests.lost, after_failures), total(requests.client_failed)
-        yield Errors(failed, failed + total(requests.ok | requests.cancelled), run.failures[0], lost, ours)
+        finished = failed + total(requests.ok | requests.cancelled)
+        yield Errors(failed, finished, run.failures[0], lost, ours, _final_outage(requests))
     interrupted, unsent = total(requests.interrupted), total(requests.unsent & ~requests.lost)
     if interrupted or ((stopped or unsent) and not run.ran_its_duration):
         why = (stopped.message or stopped.reason) if stopped else None
         yield Partial(why, len(requests), interrupted, unsent)
+
+
+def _final_outage(requests: Requests) -> FinalOutage | None:
+    if not requests.ok.any():
+        return None
+    last_success_ms = float(requests.end[requests.ok].max())
+    failed_since = total(requests.failed & ~requests.client_failed, requests.sent >= last_success_ms)
+    return FinalOutage(last_success_ms / 1e3, failed_since) if failed_since >= _LEAST_OUTAGE else None
 
 
 def check_client(run: Run) -> Iterator[Finding]:
