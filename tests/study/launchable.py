@@ -21,7 +21,7 @@ if step_ms == "mortal":
 
     from tests.mock import Server
 
-    server = Server(lambda exchange: exchange.stream(0.1, tokens=2) if step_ms == "lazy" else exchange.stream())
+    server = Server()
     server.die()
     server.port = int(port)
     server.start()
@@ -34,7 +34,7 @@ if step_ms in ("broken", "lazy"):
 
     from tests.mock import Server
 
-    server = Server()
+    server = Server(lambda exchange: exchange.stream(0.1, tokens=2) if step_ms == "lazy" else exchange.stream())
     server.die()
     server.port = int(port)
     server.start()

@@ -83,6 +83,7 @@ def test_trouble_on_one_replica_names_it(serve, verify):
 def test_a_server_that_always_repeats_one_token_is_not_sound_for_agreeing_with_itself(serve, verify):
     found = verify(serve(Model(looped)), expect=1)
     assert found["verdict"] == "corrupt" and found["always_broken"]
+    assert found["pairs"][0]["damage"] == "loop" and found["pairs"][0]["reply"]["text"]
 
 
 @pytest.mark.parametrize(("shift", "verdict", "code"), [(0, "sound", 0), (0.25, "differs", 1)])

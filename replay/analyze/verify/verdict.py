@@ -60,13 +60,13 @@ def judge(replies: list[ProbeReply], concurrency: int, reference: list[ProbeRepl
         replies=len(probes),
         failed=failed,
         damaged=dict(Counter(each.damage for each in damaged)),
-        always_broken=always_broken,
+        always_broken=bool(always_broken),
         leaks=leaks,
         canaries=canaries,
         divergence=_agreement(pairs),
         where=_where(probes, damaged),
         not_checked=not_checked,
-        pairs=_worst(damaged) or _furthest(pairs),
+        pairs=_worst(damaged or always_broken) or _furthest(pairs),
         reference=against,
     )
 
@@ -92,11 +92,16 @@ def _canaries(probes: list[ProbeReply], pairs: list[Pair], damaged: list[Damaged
     )
 
 
-def _always_broken(probes: list[ProbeReply]) -> bool:
-    """Such a server agrees with itself. The canaries are plain prose, to which no healthy model answers so."""
+def _always_broken(probes: list[ProbeReply]) -> list[Damaged]:
+    """The idle server's replies to the canaries that loop or are empty, if most are.
+
+    Such a server agrees with itself. But the canaries are plain prose, to which no healthy model answers so.
+    """
     idle = [reply for reply in probes if reply.code and reply.ok and reply.condition.alone]
     broken = [reply for reply in idle if reply.fault in PLAIN_FAULTS and not gives_code(reply)]
-    return 2 * len(broken) > len(idle)
+    if 2 * len(broken) <= len(idle):
+        return []
+    return [Damaged(PLAIN_FAULTS[reply.fault], reply) for reply in broken]
 
 
 def _not_checked(probes: list[ProbeReply], pairs: list[Pair], canaries: Canaries, failed: int) -> list[Unchecked]:
