@@ -161,9 +161,12 @@ def judge_cache(name, plant, trace, result, without):
     found = replay.explain(result)
     size, measured = found["effective_cache_tokens"], found["cache_hit_rate"]
     if plant.workers > 1:
-        return found["cache_finding"] == "no_size_fits", f"{found['cache_finding']}, hit rate {measured:.1%}"
+        lost = found["cache_hit_rate_lost_to_routing"] or 0  # known only if replies name their worker
+        said = f"{found['cache_finding']}, hit rate {measured:.1%}, and {lost:.1%} lost to routing"
+        return found["cache_finding"] == "no_size_fits" or lost > 0.05, said
     # When a later turn comes depends on the server's speed, which only the result knows.
-    predicted = describe_workload(TraceFile(trace if plant.flags else result), plant.cache_tokens).cache_hit_rate
+    workload = describe_workload(TraceFile(trace if plant.flags else result), plant.cache_tokens)
+    predicted = workload.asked_cache.cache_hit_rate
     error = (size or 0) / plant.cache_tokens - 1
     said = f"fitted {size} ({error:+.1%}); hit rate {measured:.1%}, and by inspect {predicted:.1%}"
     return abs(error) <= 0.15 and abs(predicted - measured) <= 0.02, said

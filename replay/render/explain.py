@@ -24,6 +24,7 @@ _MEANINGS = {
 _LISTED = 10  # culprits: as many as fit on a screen. The JSON has all
 _LEAST_SHARE = 0.005  # of the tail: a cause with less would be listed as 0%
 _LONG_QUEUE_MS, _MOST_OF_TTFT = 50, 0.5  # a request waits for the server's next step even where nobody queues
+_LEAST_LOST = 0.05  # of prompt tokens: every fleet loses a little, as each replica must see a shared prefix once
 _WIDE = 1.3  # the largest size that fits, over the smallest: beyond this, one figure would claim too much
 
 
@@ -119,6 +120,16 @@ def reason(slow: Slow) -> str:
 
 
 def cache_conclusion(found: Explanation) -> str:
+    lost = found.cache_hit_rate_lost_to_routing or 0
+    if lost < _LEAST_LOST:
+        return _cache_size(found)
+    return (
+        f"{_cache_size(found)} But {lost:.0%} of prompt tokens went to a replica that had not seen them, though "
+        "another had: route by conversation or by prefix."
+    )
+
+
+def _cache_size(found: Explanation) -> str:
     hit_rate, ideal = found.cache_hit_rate, found.ideal_cache_hit_rate
     if hit_rate is None:
         return "The server does not report `cached_tokens`, so its cache cannot be sized."

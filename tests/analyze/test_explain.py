@@ -206,6 +206,14 @@ def test_no_size_is_given_where_none_is_known(explained, trace, size, workers, f
     assert (found["cache_finding"], found["effective_cache_tokens"]) == (finding, None)
 
 
+def test_what_a_router_costs_is_told_where_replies_name_their_replica(explained, trace):
+    alone = explained(cached_by(trace, 10**6))
+    found = explained(each | {"replica": str(i % 8)} for i, each in enumerate(cached_by(trace, 10**6, 8)))
+    lost = alone["cache_hit_rate"] - found["cache_hit_rate"]
+    assert lost > 0.1 and found["cache_hit_rate_lost_to_routing"] == approx(lost, abs=0.02)
+    assert alone["cache_hit_rate_lost_to_routing"] is None
+
+
 def test_a_server_with_larger_blocks_is_sized_too(explained, trace):
     rows = (each | {"cached_tokens": each["cached_tokens"] // 128 * 128} for each in cached_by(trace, 4000))
     assert explained(rows)["effective_cache_tokens"] == approx(4000, rel=0.15)

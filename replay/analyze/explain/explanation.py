@@ -58,6 +58,7 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     p99_ttft_without_culprits_ms: float | None
     slowest: list[Slow]
     cache_finding: Fit
+    cache_hit_rate_lost_to_routing: float | None
     cache_hit_rate: float | None
     ideal_cache_hit_rate: float | None
     effective_cache_tokens: int | None
@@ -114,6 +115,7 @@ def explain(run: Run, report: Report) -> Explanation:
         p99_ttft_without_culprits_ms=tail.blame.p99_without_ms if tail else None,
         slowest=tail.slowest if tail else [],
         cache_finding=cache.fit,
+        cache_hit_rate_lost_to_routing=cache.lost_to_routing,
         cache_hit_rate=hit_rate,
         ideal_cache_hit_rate=report.figures.ideal_cache_hit_rate,
         effective_cache_tokens=cache.tokens,

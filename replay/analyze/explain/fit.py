@@ -53,6 +53,7 @@ class CacheFit:
     least_tokens: int | None = None  # with the next: the sizes that fit about as well
     most_tokens: int | None = None
     gain_at_twice: float | None = None  # in hit rate
+    lost_to_routing: float | None = None  # in hit rate: reuse that only another replica had. None for one server
     curve: list[CurvePoint] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
@@ -100,6 +101,8 @@ def fit_cache(run: Run) -> CacheFit:
     if fit.fit is Fit.HELD_ALL and np.maximum(ideal - cached - block, 0).sum() > _NOT_ALL * ideal.sum():
         fit = CacheFit(Fit.FELL_SHORT)
     findings: list[Finding] = [PartlyModelled(len(rows), len(run.requests))] if len(rows) < reported.sum() else []
+    if len(np.unique(requests.server)) > 1:
+        fit = replace(fit, lost_to_routing=reuse_in(prompts, at).hit_rate(np.inf) - reuse.hit_rate(np.inf))
     return replace(fit, curve=reuse.curve(steps=4), findings=findings)
 
 
