@@ -203,20 +203,20 @@ def check_ports_free(server: Settings, patience_s: float = 0) -> None:
 
 
 def _answers(target: Target) -> bool:
-    try:
-        socket.create_connection((target.host, target.port), timeout=2).close()
-    except OSError:
-        return False
-    return True
+    return _connect_error(target) is None
 
 
 def _refuses(target: Target) -> bool:
     """An overloaded server may not answer, but only one that is gone refuses."""
+    return isinstance(_connect_error(target), ConnectionRefusedError)
+
+
+def _connect_error(target: Target) -> OSError | None:
     try:
         socket.create_connection((target.host, target.port), timeout=2).close()
     except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
+        return error
+    return None
 
 
 def _await_serving(keeper: subprocess.Popen[bytes], server: Settings, trace: TraceFile, log: Path) -> None:

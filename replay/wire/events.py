@@ -22,6 +22,13 @@ class Usage(msgspec.Struct, gc=False, frozen=True):
     reasoning_tokens: int | None = None  # a part of the output
 
 
+class TokenDetails(msgspec.Struct, gc=False):
+    """What OpenAI's APIs say beside a count of input or output."""
+
+    cached_tokens: Count = None
+    reasoning_tokens: Count = None
+
+
 class SelfReport(msgspec.Struct, gc=False):
     """What a reply says of how it was served."""
 

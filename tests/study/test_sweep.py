@@ -213,6 +213,13 @@ def test_no_level_is_said_to_meet_a_limit_on_tpot_when_replies_have_none(serve, 
     assert "cannot be judged" in sweep(trace_of(3), server, "--rate", 50, "--slo", "tpot=1ms", expect=2)
 
 
+def fleet_meets(slo, trace, urls, **load):
+    result = trace.with_name(f"fleet-{len(urls)}.parquet")
+    replay.run_trace(trace, result, url=urls, loop=True, duration_s=2, **load)
+    (point,) = replay.compare(result, slo=slo)["configurations"][0]["points"]
+    return point["meets_slo"]
+
+
 @pytest.mark.slow
 @pytest.mark.timed
 def test_a_fleet_of_as_many_replicas_as_compare_names_meets_the_slo_and_one_fewer_does_not(sweep, trace_of, tmp_path):
@@ -222,11 +229,8 @@ def test_a_fleet_of_as_many_replicas_as_compare_names_meets_the_slo_and_one_fewe
         sweep(trace, urls[0], "--concurrency", "auto", "--duration", 2, "--slo", slo)
         best = replay.compare(tmp_path / "out", slo=slo, target_users=18)["best"]
         assert (best["concurrency"], best["replicas_needed"]) == (6, 3)
-        for replicas in 3, 2:
-            result = tmp_path / f"fleet-{replicas}.parquet"
-            replay.run_trace(trace, result, url=urls[:replicas], concurrency=18, loop=True, duration_s=2)
-            (point,) = replay.compare(result, slo=slo)["configurations"][0]["points"]
-            assert point["meets_slo"] is (replicas == 3)
+        assert fleet_meets(slo, trace, urls, concurrency=18) is True
+        assert fleet_meets(slo, trace, urls[:2], concurrency=18) is False
 
 
 @pytest.mark.slow
@@ -238,8 +242,5 @@ def test_a_fleet_sized_for_a_rate_meets_the_slo_and_one_replica_fewer_does_not(s
         sweep(trace, urls[0], "--rate", "12,20", "--loop", "--duration", 2.5, "--slo", slo)
         best = replay.compare(tmp_path / "out", slo=slo, target_rate=36)["best"]
         assert (best["rate"], best["replicas_needed"]) == (12, 3)
-        for replicas in 3, 2:
-            result = tmp_path / f"fleet-{replicas}.parquet"
-            replay.run_trace(trace, result, url=urls[:replicas], rate=36, loop=True, duration_s=2)
-            (point,) = replay.compare(result, slo=slo)["configurations"][0]["points"]
-            assert point["meets_slo"] is (replicas == 3)
+        assert fleet_meets(slo, trace, urls, rate=36) is True
+        assert fleet_meets(slo, trace, urls[:2], rate=36) is False

@@ -21,7 +21,7 @@ from replay.net.transport import LONGEST_SLEEP_NS, Exchange
 _SPIN_NS: Final = 200_000  # waking from sleep can take this long, so the last of a wait is spent awake
 _ONE_READ_NS: Final = 15_000  # no read begins this close to a send
 _PARSE_AFTER_NS: Final = 200_000_000  # a stream's reads parse several times faster together than one by one
-_NEVER: Final = 2**61
+_NEVER: Final = 2**61  # from 2**62 on, compiled code takes its slow path for integers
 _OPENING: Final = ConnectionState.OPENING
 _CLOSED: Final = ConnectionState.CLOSED
 

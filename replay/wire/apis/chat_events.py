@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from replay.wire.events import Count
+from replay.wire.events import Count, TokenDetails
 from replay.wire.request import Json
 
 
@@ -27,17 +27,12 @@ class _Choice(msgspec.Struct, gc=False):
     error: Any = None  # OpenRouter's
 
 
-class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Count = None
-    reasoning_tokens: Count = None
-
-
 class ChatUsage(msgspec.Struct, gc=False):
     prompt_tokens: Count = None
     completion_tokens: Count = None
     total_tokens: Count = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
     prompt_cache_hit_tokens: Count = None  # DeepSeek's
     cached_tokens: Count = None  # Moonshot's
     reasoning_tokens: Count = None  # SGLang's

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from replay.wire.events import Count, Usage, decode
+from replay.wire.events import Count, TokenDetails, Usage, decode
 from replay.wire.failure import StreamError
 from replay.wire.reply import Decoder, Reply, byte_length
 from replay.wire.request import (
@@ -102,16 +102,11 @@ _NO_CALLS = _OUTPUTS - _CALLS
 _ENDS = {"response.completed", "response.incomplete", "response.failed", "response.cancelled"}
 
 
-class _Details(msgspec.Struct, gc=False):
-    cached_tokens: Count = None
-    reasoning_tokens: Count = None
-
-
 class _Usage(msgspec.Struct, gc=False):
     input_tokens: Count = None
     output_tokens: Count = None
-    input_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
 
 
 class _Text(msgspec.Struct, gc=False):
@@ -189,7 +184,7 @@ def _whole(reply: Reply, data: bytes) -> str | None:
 
 def _note_end(reply: Reply, response: _Response, said: str) -> None:
     if (usage := response.usage) and (usage.input_tokens or usage.output_tokens):
-        prompt, output = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
+        prompt, output = usage.input_tokens_details or TokenDetails(), usage.output_tokens_details or TokenDetails()
         cached = prompt.cached_tokens if reply.counts_cached else prompt.cached_tokens or None
         reply.usage = Usage(usage.input_tokens, usage.output_tokens, cached, output.reasoning_tokens)
     for index, item in enumerate(response.output or ()):
